@@ -1,0 +1,120 @@
+//! The command line.
+
+mod cert;
+mod demo;
+mod once;
+mod plugin;
+mod run;
+mod setup;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::pipeline::Blueprint;
+
+/// Ships logs without losing or repeating a line: an agent on each host, and with --central
+/// the collector that stores them.
+#[derive(Parser)]
+#[command(name = "edge-agent", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a small fleet on loopback: an agent, two collectors and a failover
+    Demo,
+    /// Check a configuration, its certificates and its plugins, and open no connection
+    Validate(Which),
+    /// Make a CA, and certificates for agents and collectors
+    #[command(subcommand)]
+    Cert(cert::Command),
+    /// Write, build and try plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
+}
+
+/// Which agent is meant.
+#[derive(Args, Clone, Default)]
+struct Which {
+    /// The configuration [default: agent.toml or central.toml, in ~/.config/edge-agent or /etc/edge-agent]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Be, or mean, the collector
+    #[arg(long)]
+    central: bool,
+    /// The data directory, when there is no configuration file
+    #[arg(long, value_name = "DIR", conflicts_with = "config")]
+    data_dir: Option<PathBuf>,
+}
+
+pub fn main() -> ExitCode {
+    crate::process::tune();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    // A stage that died must not leave the rest looking healthy: the service manager restarts us.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let cli = Cli::parse();
+    let outcome = match cli.command {
+        None => run::run(cli.run),
+        Some(Command::Demo) => demo::run(),
+        Some(Command::Validate(which)) => validate(&which),
+        Some(Command::Cert(command)) => cert::run(command),
+        Some(Command::Plugin(command)) => plugin::run(command),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read our output, such as `head`, has had enough.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Like `println!`, but a closed pipe is an error and not a crash.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stdout(), $($text)*)
+    }};
+}
+use say;
+
+fn validate(which: &Which) -> Result<()> {
+    let config = setup::from_file(which)?;
+    // The agent's own cache saves compiling, but must not get files that it cannot read.
+    let (own, scratch) = (config.data_dir()?.join("plugins"), tempfile::tempdir());
+    let is_ours = own
+        .metadata()
+        .is_ok_and(|found| std::os::unix::fs::MetadataExt::uid(&found) == rustix::process::geteuid().as_raw());
+    let cache = scratch.as_ref().ok().filter(|_| !is_ours).map_or(own.as_path(), |scratch| scratch.path());
+    let Blueprint { config, sources, stores, .. } = Blueprint::prepare(config, cache)?;
+    Ok(say!(
+        "{} is valid: {}, {}",
+        config.origin.file.display(),
+        count(sources.len() as u64, "source"),
+        count(stores.len() as u64, "store")
+    )?)
+}
+
+/// "1 event", "12,000 events"
+fn count(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
+}

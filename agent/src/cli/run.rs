@@ -1,0 +1,116 @@
+//! Runs the agent until it is told to stop.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::{Which, once, say, setup};
+use crate::config::Config;
+use crate::pipeline::{Blueprint, Pipeline};
+use crate::process::{self, VERSION};
+use crate::settings::Period;
+use crate::source;
+
+/// By then the process ends, whatever hangs. Nothing is lost by that: it is as safe as a kill.
+const STOP_DEADLINE: Duration = Duration::from_millis(4500);
+
+#[derive(Args, Clone)]
+pub struct Arguments {
+    #[command(flatten)]
+    which: Which,
+    /// Read what exists now, deliver it, print the totals and end
+    #[arg(long)]
+    once: bool,
+    /// Give up on --once after this long [default: after 30s without progress]
+    #[arg(long, value_name = "DURATION", requires = "once", value_parser = seconds_or_period)]
+    deadline: Option<Period>,
+    #[command(flatten)]
+    flags: setup::Flags,
+}
+
+fn seconds_or_period(text: &str) -> Result<Period> {
+    format!("{text}s").parse().ok().filter(|_| text.parse::<f64>().is_ok()).map_or_else(|| text.parse(), Ok)
+}
+
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn new() -> Result<Signals> {
+        Ok(Signals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn stop(&mut self) {
+        tokio::select! { _ = self.terminate.recv() => {}, _ = self.interrupt.recv() => {} }
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let config = arguments.flags.config(&arguments.which)?;
+    // Stages that compute have threads of their own, so an app host needs just one for the network.
+    let workers =
+        if config.central.is_some() { std::thread::available_parallelism().map_or(2, usize::from).min(16) } else { 1 };
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .max_blocking_threads(32)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        let (signals, mut last_call) = (Signals::new()?, Signals::new()?);
+        tokio::spawn(async move {
+            last_call.stop().await;
+            tokio::time::sleep(STOP_DEADLINE).await;
+            tracing::warn!("stopping takes too long; ending now, and the spool keeps the rest");
+            std::process::exit(i32::from(arguments.once));
+        });
+        let only_stdin = config.central.is_none()
+            && config.sources.iter().all(|source| matches!(source.kind, source::Kind::Stdin(_)));
+        match arguments.once {
+            true => once::run(config, arguments.deadline, signals).await,
+            false => serve(config, &arguments, only_stdin, signals).await,
+        }
+    });
+    // A thread may still wait for standard input.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(config: Config, arguments: &Arguments, ends_with_input: bool, mut signals: Signals) -> Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    let mut pipeline = Pipeline::start(config, None).await?;
+    let role = pipeline
+        .config
+        .central
+        .as_ref()
+        .map_or("an agent".into(), |central| format!("a collector on {}", central.listen));
+    tracing::info!("edge-agent {VERSION} is running as {role}, with its data in {}", pipeline.data.path.display());
+    if arguments.flags.is_bare_central(&arguments.which) {
+        let _ = say!("{}", setup::directions(&pipeline.config)?);
+    }
+    loop {
+        tokio::select! {
+            () = signals.stop() => break,
+            () = pipeline.drained(), if ends_with_input => break,
+            _ = hangups.recv() => match reload(&mut pipeline, arguments).await {
+                Ok(()) => tracing::info!("reloaded"),
+                Err(error) => tracing::error!("not reloaded, so the old configuration stays: {error:#}"),
+            },
+        }
+    }
+    pipeline.stop().await;
+    match pipeline.undelivered() {
+        0 => tracing::info!("stopped"),
+        events => tracing::info!("stopped; {events} events wait in the spool for the next start"),
+    }
+    Ok(())
+}
+
+async fn reload(pipeline: &mut Pipeline, arguments: &Arguments) -> Result<()> {
+    let (config, cache) = (arguments.flags.config(&arguments.which)?, pipeline.data.plugin_cache());
+    anyhow::ensure!(config.data_dir()? == pipeline.data.path, "`data_dir` has changed, which takes a restart");
+    pipeline.apply(process::blocking(move || Blueprint::prepare(config, &cache)).await?).await
+}

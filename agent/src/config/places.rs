@@ -1,0 +1,44 @@
+//! Where things are when nothing says. The two tiers have separate places, so they can share a host.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use directories::ProjectDirs;
+
+use crate::settings::Origin;
+
+pub const SYSTEM_CONFIG: &str = "/etc/edge-agent";
+pub const SYSTEM_DATA: &str = "/var/lib/edge-agent";
+
+pub fn tier(central: bool) -> &'static str {
+    if central { "central" } else { "agent" }
+}
+
+fn user_dirs() -> Result<ProjectDirs> {
+    ProjectDirs::from("", "", "edge-agent")
+        .context("this user has no home directory; set `data_dir`, or give --data-dir")
+}
+
+pub fn user_config_dir() -> Result<PathBuf> {
+    Ok(user_dirs()?.config_dir().to_owned())
+}
+
+/// The user's file, then the service's.
+pub fn config_candidates(central: bool) -> Vec<PathBuf> {
+    let dirs = user_config_dir().ok().into_iter().chain([SYSTEM_CONFIG.into()]);
+    dirs.map(|dir| dir.join(format!("{}.toml", tier(central)))).collect()
+}
+
+pub fn find_config(central: bool) -> Option<PathBuf> {
+    config_candidates(central).into_iter().find(|path| path.exists())
+}
+
+pub fn data_dir(named: Option<&Path>, origin: &Origin, central: bool) -> Result<PathBuf> {
+    Ok(match named {
+        Some(dir) => origin.resolve(dir),
+        None if origin.dir().starts_with(SYSTEM_CONFIG) && !origin.file.as_os_str().is_empty() => {
+            Path::new(SYSTEM_DATA).join(tier(central))
+        }
+        None => user_dirs()?.data_local_dir().join(tier(central)),
+    })
+}

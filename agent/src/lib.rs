@@ -1,0 +1,21 @@
+//! A log agent and collector. `docs/architecture.md` is the map.
+
+pub mod cli;
+mod config;
+mod dead_letters;
+mod delivery;
+mod disk;
+mod event;
+mod interceptor;
+mod observe;
+mod pipeline;
+mod plugin;
+mod process;
+mod route;
+mod settings;
+mod source;
+mod spool;
+mod store;
+mod template;
+mod wildcard;
+mod wire;

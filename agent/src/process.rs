@@ -1,0 +1,151 @@
+//! Facts about this process, and its threads and tasks.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub static HOST_NAME: LazyLock<String> =
+    LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+
+/// From the kernel, so that clones of one machine image draw different numbers.
+pub fn random() -> u64 {
+    let bytes = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
+    u64::from_le_bytes(bytes.expect("the kernel gives random bytes").expose())
+}
+
+pub fn thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::thread::JoinHandle<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).expect("a thread can be started")
+}
+
+/// Runs work that blocks or computes, away from the threads that serve the network.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Tasks and threads that are told to stop, and waited for, together.
+#[derive(Clone)]
+pub struct Crew {
+    stop: CancellationToken,
+    members: TaskTracker,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Crew {
+    pub fn new() -> Crew {
+        let members = TaskTracker::new();
+        members.close();
+        Crew { stop: CancellationToken::new(), members, runtime: tokio::runtime::Handle::current() }
+    }
+
+    /// Starts a task that watches [`Crew::stopping`] itself.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.members.spawn_on(task, &self.runtime);
+    }
+
+    /// Starts a task that is dropped wherever it waits when the crew stops.
+    pub fn spawn_until_stop(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let stop = self.stop.clone();
+        self.spawn(async move { _ = stop.run_until_cancelled(task).await });
+    }
+
+    /// Runs a task that blocks, on a thread of its own.
+    pub fn spawn_thread(&self, name: &str, task: impl Future<Output = ()> + Send + 'static) {
+        let (membership, runtime) = (self.members.token(), self.runtime.clone());
+        thread(name, move || {
+            runtime.block_on(task);
+            drop(membership);
+        });
+    }
+
+    pub async fn stopping(&self) {
+        self.stop.cancelled().await;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
+    /// The result of `future`, unless the crew is told to stop first.
+    pub async fn unless_stopping<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        self.stop.run_until_cancelled(future).await
+    }
+
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+
+    pub async fn ended(&self) {
+        self.members.wait().await;
+    }
+}
+
+impl Default for Crew {
+    fn default() -> Crew {
+        Crew::new()
+    }
+}
+
+/// Delays that double up to a limit, jittered so that a fleet does not retry in step.
+pub struct Backoff {
+    next: Duration,
+    limit: Duration,
+}
+
+impl Backoff {
+    const FIRST: Duration = Duration::from_millis(100);
+
+    pub fn new(limit: Duration) -> Backoff {
+        Backoff { next: Backoff::FIRST.min(limit), limit }
+    }
+
+    pub fn reset(&mut self) {
+        *self = Backoff::new(self.limit);
+    }
+
+    pub async fn wait(&mut self) {
+        let delay = self.next.mul_f64(0.5 + fastrand::f64() / 2.0);
+        self.next = (self.next * 2).min(self.limit);
+        tokio::time::sleep(delay).await;
+    }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+}
+
+/// Sets the process up for many files and large, short-lived buffers.
+pub fn tune() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.map(|limit| limit.min(1 << 20)), maximum });
+    // Buffers are reused from the heap, since mapping each anew costs a page fault per 4 KiB.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes two integers, and no other thread exists yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}
+
+/// Gives freed memory back to the system, after much of it was freed.
+pub fn return_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim touches only free memory, under the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,123 @@
+//! From the spool to the stores: which store takes what, and how far each has come.
+
+mod dead_end;
+mod lane;
+mod plan;
+mod table;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+
+use crate::delivery::{Inlet, Store};
+use crate::disk;
+use crate::event::Codec;
+use crate::process::Crew;
+use crate::spool::{Position, Spool};
+use lane::{Bookmark, Lane};
+use plan::{Leg, Plan};
+pub use table::{Categories, Routes};
+
+/// A top-level store.
+pub struct Destination {
+    pub store: Arc<dyn Store>,
+    /// For frames that have to be taken apart.
+    pub codec: Codec,
+}
+
+/// How far behind the spool a store is.
+#[derive(Clone, Debug, Serialize, serde::Deserialize)]
+pub struct Backlog {
+    pub store: String,
+    /// Events that it has yet to confirm, or to pass over as another store's.
+    pub events: u64,
+}
+
+pub struct Router {
+    dir: PathBuf,
+    spool: Spool,
+    dead_end: Arc<dyn Store>,
+    plan: Plan,
+    /// By leg. They outlive the lanes, so the spool keeps its backlog through a reload.
+    bookmarks: BTreeMap<u64, Arc<Bookmark>>,
+}
+
+impl Router {
+    pub fn open(dir: &Path, spool: Spool, dead: Spool) -> Result<Router> {
+        disk::make_private_dir(dir)?;
+        let mut plan: Plan = disk::load_either(&dir.join("plan"))?.unwrap_or_default();
+        plan.clamp(spool.head());
+        let dead_end = Arc::new(dead_end::DeadEnd(Inlet::new(dead).into()));
+        let mut router = Router { dir: dir.to_owned(), spool, dead_end, plan, bookmarks: BTreeMap::new() };
+        router.open_bookmarks()?;
+        Ok(router)
+    }
+
+    fn open_bookmarks(&mut self) -> Result<()> {
+        for leg in &self.plan.legs {
+            if !self.bookmarks.contains_key(&leg.id) {
+                let bookmark =
+                    Bookmark::open(&self.dir.join(format!("{:016x}.position", leg.id)), leg.from, &self.spool)?;
+                self.bookmarks.insert(leg.id, Arc::new(bookmark));
+            }
+        }
+        Ok(())
+    }
+
+    /// Routes what is committed from now on by `routes`. No lane may be running.
+    pub fn adopt(&mut self, routes: &Routes) -> Result<()> {
+        let plan = self.plan.changed_to(routes, self.spool.head(), |leg| self.position(leg));
+        if plan == self.plan {
+            return Ok(());
+        }
+        let path = self.dir.join("plan");
+        disk::save_twice(&path, &disk::encode(&plan)).with_context(|| format!("cannot write {}", path.display()))?;
+        self.plan = plan;
+        self.open_bookmarks()?;
+        let legs = &self.plan.legs;
+        let ended = self.bookmarks.extract_if(.., |id, _| legs.iter().all(|leg| leg.id != *id));
+        ended.for_each(|(_, bookmark)| bookmark.remove());
+        Ok(())
+    }
+
+    /// Starts one lane for each store, which works through that store's legs, oldest first.
+    pub fn start(&self, destinations: BTreeMap<String, Destination>, crew: &Crew, winding_down: &CancellationToken) {
+        let dead_end = Destination { store: self.dead_end.clone(), codec: Codec::Zstd };
+        let named = destinations.into_iter().map(|(name, destination)| (Some(name), destination));
+        for (name, destination) in named.chain([(None, dead_end)]) {
+            let legs = self.plan.legs.iter().filter(|leg| leg.store == name);
+            let legs = legs.map(|leg| (leg.clone(), self.bookmarks[&leg.id].clone())).collect();
+            crew.spawn_until_stop(
+                Lane::new(name.as_deref(), self.spool.clone(), destination).run(legs, winding_down.clone()),
+            );
+        }
+    }
+
+    fn position(&self, leg: &Leg) -> Position {
+        self.bookmarks[&leg.id].position()
+    }
+
+    pub fn backlog(&self) -> Vec<Backlog> {
+        let (head, mut behind) = (self.spool.head(), BTreeMap::<&str, u64>::new());
+        for leg in &self.plan.legs {
+            let events = leg.until.unwrap_or(head).events.saturating_sub(self.position(leg).events);
+            *behind.entry(leg.store.as_deref().unwrap_or(dead_end::NAME)).or_default() += events;
+        }
+        behind.retain(|store, events| *store != dead_end::NAME || *events > 0);
+        behind.into_iter().map(|(store, events)| Backlog { store: store.to_owned(), events }).collect()
+    }
+
+    /// The place before which every store has confirmed all that is its own.
+    pub fn confirmed(&self) -> Position {
+        let open = self.plan.legs.iter().filter(|leg| leg.until.is_none_or(|until| self.position(leg) < until));
+        open.map(|leg| self.position(leg)).min().unwrap_or(self.spool.head())
+    }
+
+    pub fn sync(&self) {
+        self.bookmarks.values().for_each(|bookmark| bookmark.sync());
+    }
+}

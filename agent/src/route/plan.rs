@@ -1,0 +1,180 @@
+//! Which store owes which stretch of the spool, through changes of configuration.
+//!
+//! A frame is routed by the table in force when it was committed. When the table changes, each
+//! store's open leg ends and a new one begins. The backlog of a store that is gone passes to the
+//! stores that take its categories now, except those that were sent it anyway.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::Routes;
+use crate::spool::Position;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leg {
+    /// Names the leg's bookmark, and its stream wherever repeats are dropped.
+    pub id: u64,
+    /// `None` is the way to the dead letters.
+    pub store: Option<String>,
+    pub from: Position,
+    pub until: Option<Position>,
+    /// A category belongs to the leg if each of these holds.
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Condition {
+    Sends(Routes, String),
+    DoesNotSend(Routes, String),
+    HasNoRoute(Routes),
+}
+
+impl Leg {
+    pub fn takes(&self, category: &[u8]) -> bool {
+        self.conditions.iter().all(|condition| match condition {
+            Condition::Sends(routes, store) => routes.sends(category, store),
+            Condition::DoesNotSend(routes, store) => !routes.sends(category, store),
+            Condition::HasNoRoute(routes) => !routes.has_route(category),
+        })
+    }
+
+    /// Whether frames that were dead from the start go this way. Only one leg at a time says yes.
+    pub fn takes_dead(&self) -> bool {
+        matches!(self.conditions[..], [Condition::HasNoRoute(_)])
+    }
+
+    fn first_routes(&self) -> &Routes {
+        let (Condition::Sends(routes, _) | Condition::DoesNotSend(routes, _) | Condition::HasNoRoute(routes)) =
+            &self.conditions[0];
+        routes
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    routes: Routes,
+    /// Counts the changes, so that no two legs get one id.
+    generation: u64,
+    /// Oldest first.
+    pub legs: Vec<Leg>,
+}
+
+impl Plan {
+    /// After damage, the spool may end before a place that the plan names.
+    pub fn clamp(&mut self, head: Position) {
+        for leg in &mut self.legs {
+            (leg.from, leg.until) = (leg.from.min(head), leg.until.map(|until| until.min(head)));
+        }
+    }
+
+    pub fn changed_to(&self, routes: &Routes, head: Position, reached: impl Fn(&Leg) -> Position) -> Plan {
+        let unchanged = *routes == self.routes && !self.legs.is_empty();
+        let generation = self.generation + u64::from(!unchanged);
+        let mut legs = Vec::new();
+        for leg in &self.legs {
+            let until = if unchanged { leg.until } else { leg.until.or(Some(head)) };
+            if until.is_some_and(|until| reached(leg) >= until) {
+                continue;
+            }
+            let leg = Leg { until, ..leg.clone() };
+            match &leg.store {
+                Some(store) if !routes.0.contains_key(store) => match self.renamed(store, routes) {
+                    Some(name) => legs.push(Leg { store: Some(name), ..leg }),
+                    None => legs.extend(heirs(&leg, reached(&leg), routes)),
+                },
+                _ => legs.push(leg),
+            }
+        }
+        if !unchanged {
+            // With no earlier plan, all that the spool holds is still owed.
+            let from = if self.legs.is_empty() { Position::default() } else { head };
+            legs.extend(takers(routes).map(|(store, condition)| Leg {
+                id: leg_id(generation, &store),
+                store,
+                from,
+                until: None,
+                conditions: vec![condition],
+            }));
+        }
+        Plan { routes: routes.clone(), generation, legs }
+    }
+
+    /// The one new store that has just the categories of the one that is gone, as when an address
+    /// is corrected. It carries on the same stream, so a collector still knows its repeats.
+    fn renamed(&self, gone: &str, routes: &Routes) -> Option<String> {
+        let categories = self.routes.0.get(gone)?;
+        let only_in = |these: &Routes, not: &Routes| -> Vec<String> {
+            let alike = these.0.iter().filter(|(name, list)| *list == categories && !not.0.contains_key(*name));
+            alike.map(|(name, _)| name.clone()).collect()
+        };
+        let mut added = only_in(routes, &self.routes);
+        (added.len() == 1 && only_in(&self.routes, routes).len() == 1).then(|| added.remove(0))
+    }
+}
+
+fn takers(routes: &Routes) -> impl Iterator<Item = (Option<String>, Condition)> {
+    let stores = routes.0.keys().map(|name| (Some(name.clone()), Condition::Sends(routes.clone(), name.clone())));
+    stores.chain([(None, Condition::HasNoRoute(routes.clone()))])
+}
+
+fn heirs(leg: &Leg, from: Position, routes: &Routes) -> impl Iterator<Item = Leg> {
+    takers(routes).map(move |(store, condition)| {
+        let mut conditions = leg.conditions.clone();
+        conditions.push(condition);
+        conditions.extend(store.clone().map(|store| Condition::DoesNotSend(leg.first_routes().clone(), store)));
+        Leg { id: leg_id(leg.id, &store), store, from, until: leg.until, conditions }
+    })
+}
+
+/// Not random, so that a plan that is lost and made again names the same streams.
+fn leg_id(seed: u64, store: &Option<String>) -> u64 {
+    xxh3_64_with_seed(format!("{store:?}").as_bytes(), seed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::route::table::tests::routes;
+
+    const HEAD: Position = Position { seq: 10, events: 10 };
+
+    fn change(old: &[(&str, &[&str])], new: &[(&str, &[&str])]) -> (Plan, Plan) {
+        let first = Plan::default().changed_to(&routes(old), Position::default(), |leg| leg.from);
+        let second = first.changed_to(&routes(new), HEAD, |leg| leg.from);
+        (first, second)
+    }
+
+    /// Who gets an event of this category that was spooled before the change.
+    fn backlog_goes_to<'a>(plan: &'a Plan, category: &str) -> Vec<&'a str> {
+        let legs = plan.legs.iter().filter(|leg| leg.until.is_some() && leg.takes(category.as_bytes()));
+        legs.map(|leg| leg.store.as_deref().unwrap_or("dead")).collect()
+    }
+
+    #[test]
+    fn a_moved_category_leaves_its_backlog_with_the_old_store() {
+        let (_, plan) = change(&[("a", &["web"]), ("b", &[])], &[("a", &["db"]), ("b", &[])]);
+        assert_eq!((backlog_goes_to(&plan, "web"), backlog_goes_to(&plan, "db")), (vec!["a"], vec!["b"]));
+    }
+
+    #[test]
+    fn a_removed_store_passes_its_backlog_on_once() {
+        let (_, plan) = change(&[("a", &["web", "db", "x"]), ("b", &["db"])], &[("b", &["db", "web"])]);
+        assert_eq!(backlog_goes_to(&plan, "web"), ["b"]);
+        assert_eq!(backlog_goes_to(&plan, "db"), ["b"]);
+        assert_eq!(backlog_goes_to(&plan, "x"), ["dead"]);
+    }
+
+    #[test]
+    fn a_corrected_address_keeps_the_stream() {
+        let (first, second) = change(&[("network:typo", &[])], &[("network:right", &[])]);
+        assert_eq!(backlog_goes_to(&second, "web"), ["network:right"]);
+        assert_eq!(second.legs[0].id, first.legs[0].id);
+    }
+
+    #[test]
+    fn finished_legs_go_and_the_same_routes_change_nothing() {
+        let (first, second) = change(&[("a", &[])], &[("a", &[])]);
+        assert_eq!(first, second);
+        assert_eq!(first.changed_to(&routes(&[("b", &["x"])]), HEAD, |_| HEAD).legs.len(), 2);
+    }
+}

@@ -1,0 +1,138 @@
+//! A file's bytes by offset, whether or not it is compressed.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::SeekFrom;
+
+use super::WINDOW;
+
+/// The name without `.gz` or `.zst`, if it has either.
+pub fn strip_packing(name: &[u8]) -> Option<&[u8]> {
+    let dot = memchr::memrchr(b'.', name)?;
+    [&b".gz"[..], b".zst"].iter().any(|packed| name[dot..].eq_ignore_ascii_case(packed)).then_some(&name[..dot])
+}
+
+pub struct Content {
+    pub file: File,
+    packed: Option<Box<Unpacker>>,
+}
+
+/// Reads forward, and keeps enough to step back one window.
+#[derive(Default)]
+struct Unpacker {
+    is_gzip: bool,
+    decoder: Option<Box<dyn Read + Send>>,
+    position: u64,
+    behind: Vec<u8>,
+    /// Why the last read ended early. An archive that is still being written does that.
+    fault: Option<io::Error>,
+}
+
+impl Content {
+    pub fn open(path: &Path) -> io::Result<Content> {
+        // Without the flag, a FIFO that took the file's place would block for ever.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let name = path.as_os_str().as_bytes();
+        let is_gzip = strip_packing(name).map(|bare| name.len() - bare.len() == ".gz".len());
+        Ok(Content { file, packed: is_gzip.map(|is_gzip| Box::new(Unpacker { is_gzip, ..Unpacker::default() })) })
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.packed.is_some()
+    }
+
+    pub fn fault(&self) -> Option<&io::Error> {
+        self.packed.as_ref()?.fault.as_ref()
+    }
+
+    /// Up to `size` bytes from `offset`; fewer only at the end.
+    pub fn read(&mut self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+        if let Some(packed) = &mut self.packed {
+            return packed.read(&self.file, offset, size);
+        }
+        let mut bytes = Vec::with_capacity(size);
+        while let at = offset + bytes.len() as u64
+            && bytes.len() < size
+            && rustix::io::pread(&self.file, spare_capacity(&mut bytes), at)? > 0
+        {}
+        bytes.truncate(size);
+        Ok(bytes)
+    }
+
+    /// The size of the contents. For an archive it is a hint: gzip notes only the low 32 bits of
+    /// its last member's.
+    pub fn size_hint(&self) -> io::Result<Option<u64>> {
+        let (size, mut trailer) = (self.file.metadata()?.len(), [0; 4]);
+        match &self.packed {
+            None => Ok(Some(size)),
+            Some(packed) if packed.is_gzip && size >= 18 => {
+                self.file.read_exact_at(&mut trailer, size - 4).map(|()| Some(u32::from_le_bytes(trailer).into()))
+            }
+            Some(_) => Ok(None),
+        }
+    }
+
+    /// The size of the contents, which for an archive takes reading it through.
+    pub fn size(&mut self) -> io::Result<u64> {
+        match &mut self.packed {
+            None => Ok(self.file.metadata()?.len()),
+            Some(packed) => packed.read(&self.file, u64::MAX, 0).map(|_| packed.position),
+        }
+    }
+
+    pub fn is_sparse(&self, found: &Metadata) -> bool {
+        !self.is_packed() && found.blocks() * 512 < found.len()
+    }
+
+    /// The first offset from this one on that is not in a hole; `None` if only a hole follows.
+    pub fn next_data(&self, offset: u64) -> Option<u64> {
+        match self.is_packed() {
+            true => Some(offset),
+            false => rustix::fs::seek(&self.file, SeekFrom::Data(offset))
+                .map_or_else(|error| (error != rustix::io::Errno::NXIO).then_some(offset), Some),
+        }
+    }
+}
+
+impl Unpacker {
+    fn read(&mut self, file: &File, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+        if self.decoder.is_none() || self.fault.take().is_some() || offset < self.position - self.behind.len() as u64 {
+            let mut file = file.try_clone()?;
+            file.rewind()?;
+            self.decoder = Some(if self.is_gzip {
+                Box::new(flate2::read::MultiGzDecoder::new(file))
+            } else {
+                Box::new(zstd::Decoder::new(file)?)
+            });
+            (self.position, self.behind) = (0, Vec::new());
+        }
+        while self.position < offset {
+            if self.advance((offset - self.position).min(256 << 10), &mut Vec::new()) == 0 {
+                return Ok(Vec::new());
+            }
+        }
+        let mut bytes = Vec::with_capacity(size);
+        bytes.extend_from_slice(&self.behind[self.behind.len() - (self.position - offset) as usize..]);
+        self.advance(size.saturating_sub(bytes.len()) as u64, &mut bytes);
+        bytes.truncate(size);
+        Ok(bytes)
+    }
+
+    /// Appends up to `size` more bytes, and returns how many.
+    fn advance(&mut self, size: u64, out: &mut Vec<u8>) -> usize {
+        let start = out.len();
+        if let Some(decoder) = self.decoder.as_mut().filter(|_| self.fault.is_none()) {
+            out.reserve(size as usize);
+            self.fault = decoder.take(size).read_to_end(out).err();
+        }
+        self.position += (out.len() - start) as u64;
+        self.behind.extend_from_slice(&out[start.max(out.len().saturating_sub(WINDOW))..]);
+        self.behind.drain(..self.behind.len().saturating_sub(WINDOW));
+        out.len() - start
+    }
+}

@@ -1,0 +1,162 @@
+//! A source's way into the spool: interceptors, framing, and the waits that hold it back.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use super::rate::{Pacer, Rate};
+use crate::event::{Batch, Codec, Frame, Shared, now};
+use crate::interceptor::Chain;
+use crate::observe::metrics::{self, Metric};
+use crate::route::Routes;
+use crate::spool::{Cursor, Entry, Spool, Synced};
+
+/// The part of a source's settings that a reload changes while the source runs on.
+pub struct Processor {
+    pub shared: Shared,
+    pub chain: Chain,
+    pub rate_limit: Option<Rate>,
+    pub codec: Codec,
+    pub routes: Arc<Routes>,
+}
+
+/// What is looked at often, apart from the chain, which a slow plugin may hold for seconds.
+struct Gate {
+    shared: Shared,
+    routes: Arc<Routes>,
+    intercepts: bool,
+    pacer: Pacer,
+    /// The last events included dead letters, so the next wait for room there.
+    offends: bool,
+}
+
+struct Core {
+    name: String,
+    spool: Spool,
+    dead: Spool,
+    processor: Mutex<Processor>,
+    gate: Mutex<Gate>,
+    events: Metric,
+    bytes: Metric,
+}
+
+#[derive(Clone)]
+pub struct Intake(Arc<Core>);
+
+impl Gate {
+    fn new(processor: &Processor) -> Gate {
+        let Processor { shared, chain, rate_limit, routes, .. } = processor;
+        Gate {
+            shared: shared.clone(),
+            routes: routes.clone(),
+            intercepts: !chain.is_empty(),
+            pacer: Pacer::new(*rate_limit),
+            offends: false,
+        }
+    }
+}
+
+impl Intake {
+    pub fn new(name: &str, processor: Processor, spool: Spool, dead: Spool) -> Intake {
+        let (events, bytes) = (metrics::READ.with(&[name]), metrics::READ_BYTES.with(&[name]));
+        let gate = Mutex::new(Gate::new(&processor));
+        Intake(Arc::new(Core {
+            name: name.to_owned(),
+            spool,
+            dead,
+            processor: Mutex::new(processor),
+            gate,
+            events,
+            bytes,
+        }))
+    }
+
+    pub fn reconfigure(&self, processor: Processor) {
+        *self.0.gate.lock() = Gate::new(&processor);
+        *self.0.processor.lock() = processor;
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn spool(&self) -> &Spool {
+        &self.0.spool
+    }
+
+    pub fn dead(&self) -> &Spool {
+        &self.0.dead
+    }
+
+    pub fn intercepts(&self) -> bool {
+        self.0.gate.lock().intercepts
+    }
+
+    /// What events that are read now start with.
+    pub fn shared(&self) -> Shared {
+        Shared { timestamp: now(), ..self.0.gate.lock().shared.clone() }
+    }
+
+    pub fn read_size(&self) -> usize {
+        self.0.gate.lock().pacer.read_size()
+    }
+
+    /// Resolves when the source may read again.
+    pub async fn ready(&self) {
+        self.rested().await;
+        let offends = self.0.gate.lock().offends;
+        if offends {
+            self.0.dead.disk_room().await;
+        }
+        self.0.spool.room().await;
+    }
+
+    pub async fn rested(&self) {
+        let not_before = self.0.gate.lock().pacer.not_before;
+        if not_before > Instant::now() {
+            sleep_until(not_before).await;
+        }
+    }
+
+    pub fn count(&self, events: u64, bytes: u64) {
+        self.0.events.add(events);
+        self.0.bytes.add(bytes);
+        self.0.gate.lock().pacer.spend(events, bytes);
+    }
+
+    /// Whether some of these frames will end as dead letters.
+    pub fn offends(&self, frames: &[Frame]) -> bool {
+        let routes = self.0.gate.lock().routes.clone();
+        frames.iter().any(|frame| frame.is_dead() || !frame.categories().all(|category| routes.has_route(category)))
+    }
+
+    /// Runs `work` on the interceptors and the codec. It may compute for long.
+    pub fn with_processor<T>(&self, work: impl FnOnce(&mut Processor) -> T) -> T {
+        work(&mut self.0.processor.lock())
+    }
+
+    /// The frames that the batches become, from the interceptor at `first` on. Dead letters go
+    /// into the same commit as the rest, so that a crash neither loses nor repeats them.
+    pub fn process(&self, batches: Vec<Batch>, first: usize) -> Vec<Frame> {
+        let (result, codec) = self.with_processor(|processor| (processor.chain.run(batches, first), processor.codec));
+        self.0.gate.lock().pacer.rest(result.rest);
+        let mut frames = Frame::pack(result.passed, codec);
+        frames.extend(Frame::pack_dead(result.dead));
+        frames
+    }
+
+    /// Commits events with the cursors that they advance. It may compute for long.
+    pub fn submit(&self, batches: Vec<Batch>, cursors: Vec<Cursor>, urgent: bool) -> Synced {
+        let (events, bytes) = batches
+            .iter()
+            .fold((0, 0), |(events, bytes), batch| (events + batch.len(), bytes + batch.bodies.data().len()));
+        self.count(events as u64, bytes as u64);
+        let frames = self.process(batches, 0);
+        if events > 0 {
+            let offends = self.offends(&frames);
+            self.0.gate.lock().offends = offends;
+        }
+        self.0.spool.append(Entry { frames, cursors, urgent })
+    }
+}

@@ -1,0 +1,239 @@
+//! `journald`: reads the journal through `journalctl`, and commits its cursor with the entries.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use memchr::memchr;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::process::{ChildStdout, Command};
+
+use super::child::{self, Group};
+use super::funnel::Funnel;
+use super::lines::push_within;
+use super::syslog::SEVERITIES;
+use super::taildir::StartAt;
+use super::{Prepared, Site};
+use crate::event::{Attribute, BatchBuilder, HOST_HEADER, SECOND, now};
+use crate::observe::Problem;
+use crate::process::Backoff;
+use crate::settings::List;
+use crate::spool::Cursor;
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// Only these units.
+    #[serde(default)]
+    pub units: List<String>,
+    /// Only entries with these fields, as `FIELD=value`.
+    #[serde(default)]
+    pub matches: List<String>,
+    /// A journal other than this machine's.
+    pub dir: Option<PathBuf>,
+    /// Where to begin at the very first start.
+    #[serde(default)]
+    pub start_at: StartAt,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Place {
+    /// Microseconds since 1970, until an entry has been read.
+    Since(i64),
+    After(String),
+}
+
+impl Settings {
+    pub fn default_name(&self) -> String {
+        let dir = self.dir.iter().map(|dir| dir.display().to_string());
+        Vec::from_iter(
+            ["journald".to_owned()]
+                .into_iter()
+                .chain(dir)
+                .chain(self.units.iter().chain(self.matches.iter()).min().cloned()),
+        )
+        .join(":")
+    }
+
+    pub fn prepare(&self, site: &Site) -> Result<Prepared> {
+        ensure!(
+            self.matches.iter().all(|term| term == "+" || term.contains('=')),
+            "each of `matches` is FIELD=value, such as \"_TRANSPORT=kernel\""
+        );
+        let (settings, limit) = (
+            Settings { dir: self.dir.as_ref().map(|dir| site.origin.resolve(dir)), ..self.clone() },
+            site.max_event_size,
+        );
+        Ok(Prepared::new(move |post| {
+            let (name, spool) = (post.intake.name(), post.intake.spool());
+            let key = format!("journald/{name}");
+            // A changed list of units changes the default name, and must not start the journal over.
+            let mut orphans = spool
+                .cursors(b"journald/")
+                .into_iter()
+                .filter(|(key, _)| !post.sources.iter().any(|other| key[9..] == *other.as_bytes()));
+            let (inherited, mut cursors) = match spool.cursor(key.as_bytes()) {
+                Some(own) => (Some(own), Vec::new()),
+                None => {
+                    orphans.next().map_or((None, Vec::new()), |(old, place)| (Some(place), vec![Cursor::forget(old)]))
+                }
+            };
+            let place =
+                inherited.unwrap_or(Place::Since(if settings.start_at == StartAt::End { now() / 1000 } else { 1 }));
+            cursors.push(Cursor::set(key.clone(), &place));
+            post.intake.submit(Vec::new(), cursors, false);
+            let subject = format!("source {name}");
+            let mut follower = Follower {
+                problem: Problem::new(&subject),
+                settings,
+                limit,
+                key,
+                place,
+                subject,
+                funnel: Funnel::new(post.intake, &post.crew),
+            };
+            post.crew.spawn(async move {
+                let (crew, mut backoff) = (follower.funnel.crew.clone(), Backoff::new(Duration::from_secs(30)));
+                loop {
+                    let failure = follower.run(post.once.is_none()).await.filter(|_| !crew.is_stopping());
+                    failure.iter().for_each(|failure| follower.problem.raise(failure));
+                    if let Some(progress) = &post.once {
+                        return failure.into_iter().for_each(|_| progress.fail());
+                    }
+                    if crew.unless_stopping(backoff.wait()).await.is_none() {
+                        return;
+                    }
+                }
+            });
+            Ok(())
+        }))
+    }
+}
+
+struct Follower {
+    settings: Settings,
+    limit: usize,
+    key: String,
+    place: Place,
+    subject: String,
+    problem: Problem,
+    funnel: Funnel,
+}
+
+impl Follower {
+    async fn run(&mut self, follow: bool) -> Option<String> {
+        const FIELDS: &str = "--output-fields=MESSAGE,PRIORITY,SYSLOG_IDENTIFIER,_PID,_SYSTEMD_UNIT,_HOSTNAME";
+        let mut command = Command::new("journalctl");
+        command
+            .args(["--output=export", FIELDS, "--all", "--no-pager", "--no-tail"])
+            .args(follow.then_some("--follow"));
+        // Not --after-cursor, which skips an entry if the cursor's own is filtered out or gone.
+        command.arg(match &self.place {
+            Place::Since(micros) => format!("--since=@{}.{:06}", micros / 1_000_000, micros % 1_000_000),
+            Place::After(cursor) => format!("--cursor={cursor}"),
+        });
+        command.args(self.settings.dir.iter().map(|dir| format!("--directory={}", dir.display())));
+        command
+            .args(self.settings.units.iter().map(|unit| format!("--unit={unit}")))
+            .arg("--")
+            .args(self.settings.matches.iter());
+        match Group::spawn(command, &self.subject).await {
+            Ok((mut group, stdout)) => {
+                let crew = self.funnel.crew.clone();
+                self.read(stdout).await;
+                crew.unless_stopping(group.exited()).await;
+                child::describe_failure(group.finish().await)
+            }
+            Err(error) => Some(format!("cannot run journalctl: {error}; install systemd, or remove this source")),
+        }
+    }
+
+    async fn read(&mut self, mut stdout: ChildStdout) {
+        let (mut buffer, mut note) = (Vec::new(), Vec::new());
+        loop {
+            let size = self.funnel.intake.read_size().max(buffer.len());
+            buffer.reserve(size);
+            let Some(Ok(1..)) =
+                self.funnel.crew.unless_stopping((&mut stdout).take(size as u64).read_buf(&mut buffer)).await
+            else {
+                return;
+            };
+            let (mut rest, mut out, mut newest) = (&buffer[..], BatchBuilder::default(), None);
+            while let Some(entry) = take_entry(&mut rest, &mut note) {
+                if !matches!(&self.place, Place::After(last) if last.as_bytes() == entry.cursor) {
+                    push_within(self.limit, entry.message, &note, &mut out);
+                    newest = Some(entry.cursor);
+                }
+            }
+            if let Some(cursor) = newest {
+                self.place = Place::After(String::from_utf8_lossy(cursor).into_owned());
+                self.problem.clear();
+                self.funnel
+                    .send(
+                        vec![out.finish(self.funnel.intake.shared())],
+                        vec![Cursor::set(self.key.clone(), &self.place)],
+                    )
+                    .await;
+            }
+            buffer = rest.to_vec();
+        }
+    }
+}
+
+#[derive(Default)]
+struct Entry<'a> {
+    cursor: &'a [u8],
+    message: &'a [u8],
+}
+
+/// One entry of the export format, if all of it is there: fields until an empty line, each
+/// `NAME=value`, or its name, a 64-bit length and that many bytes.
+fn take_entry<'a>(input: &mut &'a [u8], note: &mut Vec<u8>) -> Option<Entry<'a>> {
+    let (mut rest, mut entry) = (*input, Entry::default());
+    note.clear();
+    loop {
+        let line = rest.split_off(..memchr(b'\n', rest)? + 1)?.split_last()?.1;
+        let (name, value) = match memchr(b'=', line) {
+            _ if line.is_empty() => break,
+            Some(equals) => (&line[..equals], &line[equals + 1..]),
+            None => {
+                let length = u64::from_le_bytes(rest.split_off(..8)?.try_into().ok()?);
+                (line, rest.split_off(..usize::try_from(length).ok()?.checked_add(1)?)?.split_last()?.1)
+            }
+        };
+        let number = || str::from_utf8(value).ok()?.parse::<i64>().ok();
+        let attribute = match name {
+            b"__REALTIME_TIMESTAMP" => {
+                number().map(|micros| Attribute::Timestamp(micros.saturating_mul(SECOND / 1_000_000)))
+            }
+            b"PRIORITY" => number()
+                .and_then(|level| SEVERITIES.get(level as usize))
+                .map(|name| Attribute::Header(b"severity", name.as_bytes())),
+            b"SYSLOG_IDENTIFIER" => Some(Attribute::Header(b"app", value)),
+            b"_PID" => Some(Attribute::Header(b"pid", value)),
+            b"_SYSTEMD_UNIT" => Some(Attribute::Header(b"unit", value)),
+            b"_HOSTNAME" => Some(Attribute::Header(HOST_HEADER, value)),
+            _ => None,
+        };
+        attribute.into_iter().filter(|_| value.len() <= 4096).for_each(|attribute| attribute.pack(note));
+        match name {
+            b"__CURSOR" => entry.cursor = value,
+            b"MESSAGE" => entry.message = value,
+            _ => {}
+        }
+    }
+    *input = rest;
+    Some(entry)
+}
+
+#[test]
+fn an_entry_is_taken_only_when_whole() {
+    let export = b"__CURSOR=c1\nPRIORITY=3\nMESSAGE\n\x04\0\0\0\0\0\0\0a\n\nb\n\n";
+    let mut note = Vec::new();
+    (0..export.len()).for_each(|cut| assert!(take_entry(&mut &export[..cut], &mut note).is_none()));
+    let entry = take_entry(&mut &export[..], &mut note).unwrap();
+    assert_eq!((entry.cursor, entry.message), (&b"c1"[..], &b"a\n\nb"[..]));
+    assert_eq!(note, Attribute::packed([Attribute::Header(b"severity", b"err")]));
+}

@@ -1,0 +1,349 @@
+//! `spooldir`: reads each file that is put into a directory once, oldest first, then marks it.
+//!
+//! A file is marked only after its last line is synced, and its cursor goes only after the mark
+//! is, so a crash at any step repeats nothing.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::files::{Content, Fingerprint, Inode, Stamp, WINDOW, Watch, unreadable};
+use super::lines::{Charset, Held, Joiner, Joining, Multiline, Splitter};
+use super::stream::{Framing, Lines};
+use super::{Post, Prepared, Site};
+use crate::event::{Attribute, Batch, Nanos, SECOND, now};
+use crate::observe::Problem;
+use crate::settings::List;
+use crate::spool::Cursor;
+use crate::{disk, wildcard};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The directory. Names that begin with a dot are left alone.
+    pub dir: PathBuf,
+    /// What becomes of a file that is read.
+    #[serde(default)]
+    pub when_done: WhenDone,
+    /// What `rename` adds, and what marks a file as done; `.COMPLETED` by default.
+    pub suffix: Option<String>,
+    /// Only files whose names match one of these patterns.
+    #[serde(default)]
+    pub include: List<String>,
+    /// No files whose names match one of these.
+    #[serde(default)]
+    pub exclude: List<String>,
+    /// Reads subdirectories too.
+    #[serde(default)]
+    pub recursive: bool,
+    /// The files' encoding, which is turned into UTF-8. Without it, bytes pass as they are.
+    pub encoding: Option<Charset>,
+    /// Joins lines, as in `taildir`.
+    pub multiline: Option<Multiline>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WhenDone {
+    #[default]
+    Rename,
+    Delete,
+    Keep,
+}
+
+/// A file that was written to this recently may not be complete.
+const SETTLING: Nanos = SECOND;
+/// So many files share one sync.
+const FILES_AT_ONCE: usize = 1000;
+
+impl Settings {
+    pub fn prepare(&self, site: &Site) -> Result<Prepared> {
+        let suffix = self.suffix.clone().unwrap_or(".COMPLETED".into());
+        ensure!(!suffix.is_empty() && !suffix.contains('/'), "`suffix` is part of a name, such as \".done\"");
+        let lines = Lines::new(
+            Splitter::new(site.max_event_size, self.encoding),
+            Joiner::new(None, self.multiline.clone(), site.max_event_size),
+        );
+        let settings = Settings { dir: site.origin.resolve(&self.dir), ..self.clone() };
+        Ok(Prepared::new(move |post| {
+            let (crew, prefix) = (post.crew.clone(), format!("spooldir/{}\0", settings.dir.display()));
+            let known = post
+                .intake
+                .spool()
+                .cursors::<Progress>(prefix.as_bytes())
+                .into_iter()
+                .map(|(_, file)| (file.inode, file))
+                .collect();
+            let reader = Reader {
+                subject: format!("source {}", post.intake.name()),
+                settings,
+                suffix,
+                lines,
+                post,
+                prefix,
+                known,
+                problems: HashMap::new(),
+            };
+            crew.clone().spawn_thread("spooldir", async move { _ = crew.unless_stopping(reader.run()).await });
+            Ok(())
+        }))
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Progress {
+    id: u64,
+    path: OsString,
+    inode: Inode,
+    print: Fingerprint,
+    held: Held,
+    joining: Joining,
+    /// As it was when all of it had been read.
+    done: Option<Stamp>,
+    modified: Nanos,
+}
+
+struct Listed {
+    path: PathBuf,
+    inode: Inode,
+    stamp: Stamp,
+}
+
+struct Reader {
+    settings: Settings,
+    suffix: String,
+    lines: Lines,
+    post: Post,
+    subject: String,
+    prefix: String,
+    known: HashMap<Inode, Progress>,
+    problems: HashMap<PathBuf, Problem>,
+}
+
+impl Reader {
+    async fn run(mut self) {
+        let mut watch = Watch::new(&self.subject);
+        loop {
+            let (mut files, mut dirs, mut troubles) = (Vec::new(), foldhash::HashSet::default(), Vec::new());
+            self.list(&self.settings.dir, &mut files, &mut dirs, &mut troubles);
+            files.sort_by(|a, b| (a.stamp.modified, &a.path).cmp(&(b.stamp.modified, &b.path)));
+            if troubles.is_empty() {
+                self.forget_absent(&files);
+            }
+            let mut unsettled = false;
+            for group in files.chunks(FILES_AT_ONCE) {
+                unsettled |= self.take(group, &mut troubles).await;
+            }
+            let troubles = HashMap::<_, _>::from_iter(troubles.into_iter().take(100));
+            self.problems.extract_if(|path, _| !troubles.contains_key(path)).for_each(|(_, problem)| problem.clear());
+            troubles.iter().for_each(|(path, cause)| {
+                self.problems.entry(path.clone()).or_insert_with(|| Problem::new(&self.subject)).raise(cause)
+            });
+            if let Some(progress) = &self.post.once {
+                if !unsettled {
+                    return troubles.iter().for_each(|_| progress.fail());
+                }
+            } else if watch.follow(dirs) {
+                continue;
+            }
+            let patience = if unsettled {
+                250
+            } else if watch.is_deaf() || !troubles.is_empty() {
+                2_000
+            } else {
+                30_000
+            };
+            let _ = tokio::time::timeout(Duration::from_millis(patience), watch.arrival()).await;
+            tokio::time::sleep(Duration::from_millis(20) + Duration::from_micros(20) * files.len() as u32).await;
+            watch.take();
+        }
+    }
+
+    fn list(
+        &self,
+        dir: &Path,
+        files: &mut Vec<Listed>,
+        dirs: &mut foldhash::HashSet<PathBuf>,
+        troubles: &mut Vec<(PathBuf, String)>,
+    ) {
+        let entries = match dir.read_dir() {
+            Ok(entries) => entries.flatten(),
+            Err(error) => return troubles.push((dir.to_owned(), unreadable(dir, &error))),
+        };
+        dirs.insert(dir.to_owned());
+        for entry in entries {
+            let (name, path) = (entry.file_name().into_encoded_bytes(), entry.path());
+            let excluded = self.settings.exclude.iter().any(|pattern| wildcard::matches(pattern.as_bytes(), &name));
+            if name.starts_with(b".") || name.ends_with(self.suffix.as_bytes()) || excluded {
+                continue;
+            }
+            if self.settings.recursive && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.list(&path, files, dirs, troubles);
+            } else if let Some(found) =
+                path.metadata().ok().filter(|found| found.is_file() && wildcard::admits(&self.settings.include, &name))
+            {
+                files.push(Listed { path, inode: (&found).into(), stamp: (&found).into() });
+            }
+        }
+    }
+
+    fn key(&self, file: &Progress) -> String {
+        format!("{}{:x}", self.prefix, file.id)
+    }
+
+    fn forget_absent(&mut self, files: &[Listed]) {
+        let present = HashMap::<_, _>::from_iter(files.iter().map(|file| (file.path.as_os_str(), file)));
+        let inodes = foldhash::HashSet::from_iter(files.iter().map(|file| file.inode));
+        let mut cursors = Vec::new();
+        for (_, file) in Vec::from_iter(self.known.extract_if(|inode, _| !inodes.contains(inode))) {
+            // A remount changes inodes, and keeps names and times.
+            match present.get(file.path.as_os_str()).filter(|listed| listed.stamp.modified == file.modified) {
+                Some(listed) => drop(self.known.insert(listed.inode, Progress { inode: listed.inode, ..file })),
+                None => cursors.push(Cursor::forget(self.key(&file))),
+            }
+        }
+        self.post.intake.submit(Vec::new(), cursors, false);
+    }
+
+    /// Reads files, and marks those that are complete. Returns whether any may still grow.
+    async fn take(&mut self, files: &[Listed], troubles: &mut Vec<(PathBuf, String)>) -> bool {
+        let (mut complete, mut unsettled) = (Vec::new(), false);
+        for file in files {
+            match disk::existing(self.read(file).await) {
+                Ok(Some(true)) => complete.push(file),
+                Ok(_) => unsettled = true,
+                Err(error) => troubles.push((file.path.clone(), unreadable(&file.path, &error))),
+            }
+        }
+        if self.settings.when_done == WhenDone::Keep
+            || complete.is_empty()
+            || self.post.intake.spool().flush().await.is_err()
+        {
+            return unsettled;
+        }
+        let mut marked = HashMap::<_, Vec<_>>::new();
+        for file in complete {
+            match self.mark(file) {
+                Ok(true) => marked.entry(file.path.with_file_name(".")).or_default().push(file.inode),
+                Ok(false) => unsettled = true,
+                Err(error) => troubles.push((
+                    file.path.clone(),
+                    format!("cannot mark {} as done: {error}; let the agent's user write there", file.path.display()),
+                )),
+            }
+        }
+        let durable =
+            marked.into_iter().filter(|(dir, _)| std::fs::File::open(dir).and_then(|dir| dir.sync_all()).is_ok());
+        let gone = Vec::from_iter(durable.flat_map(|(_, inodes)| inodes).filter_map(|inode| self.known.remove(&inode)));
+        self.post.intake.submit(Vec::new(), gone.iter().map(|file| Cursor::forget(self.key(file))).collect(), false);
+        unsettled
+    }
+
+    /// Reads what is new in a file. Returns whether it is complete.
+    async fn read(&mut self, listed: &Listed) -> io::Result<bool> {
+        if self.known.get(&listed.inode).is_some_and(|file| file.done == Some(listed.stamp)) {
+            return Ok(true);
+        }
+        let mut content = Content::open(&listed.path)?;
+        let found = content.file.metadata()?;
+        let (inode, stamp) = (Inode::from(&found), Stamp::from(&found));
+        if inode != listed.inode {
+            return Ok(false);
+        }
+        let file =
+            self.known.entry(inode).or_insert_with(|| Progress { id: fastrand::u64(..), inode, ..Progress::default() });
+        if !file.print.matches(&mut content)? {
+            *file = Progress { id: file.id, inode, ..Progress::default() };
+        }
+        (file.path, file.modified, file.done) = (listed.path.clone().into(), stamp.modified, None);
+        self.post.once.iter().for_each(|progress| {
+            _ = progress.total_bytes.fetch_add(stamp.size.saturating_sub(file.print.offset()), Relaxed)
+        });
+        let (intake, key) = (&self.post.intake, format!("{}{:x}", self.prefix, file.id));
+        let header = [Attribute::Header(b"file", listed.path.as_os_str().as_encoded_bytes())];
+        loop {
+            intake.ready().await;
+            let (offset, size, shared) = (file.print.offset(), intake.read_size(), intake.shared().with(header));
+            let back = offset.min(WINDOW as u64) as usize;
+            let buffer = content.read(offset - back as u64, back + size)?;
+            if self.post.crew.is_stopping() || !buffer.get(..back).is_some_and(|window| file.print.ends_with(window)) {
+                return Ok(false);
+            }
+            let (fresh, mut batches) = (buffer.len() - back, Vec::<Batch>::new());
+            (self.lines.held, self.lines.joining) = (std::mem::take(&mut file.held), std::mem::take(&mut file.joining));
+            if fresh > 0 {
+                file.print.extend_head(if offset == back as u64 { &buffer } else { &[] });
+                file.print.advance(offset + fresh as u64, &buffer, now());
+                batches.push(self.lines.feed(buffer, back, shared.clone()));
+                self.post.once.iter().for_each(|progress| _ = progress.read_bytes.fetch_add(fresh as u64, Relaxed));
+            }
+            let settled = || {
+                (now() - stamp.modified).abs() >= SETTLING
+                    && (self.post.once.is_some() || !is_open_for_writing(&content))
+            };
+            let ended = fresh < size && settled();
+            if ended && content.fault().is_none() {
+                batches.extend(self.lines.finish(shared));
+                file.done = Some(stamp);
+            }
+            (file.held, file.joining) = (std::mem::take(&mut self.lines.held), std::mem::take(&mut self.lines.joining));
+            if fresh > 0 || file.done.is_some() {
+                intake.submit(batches, vec![Cursor::set(key.clone(), &*file)], false);
+            }
+            match content.fault() {
+                Some(fault) if ended => {
+                    return Err(io::Error::other(format!(
+                        "the archive is damaged ({fault}); what came before the damage is read"
+                    )));
+                }
+                _ if fresh < size => return Ok(ended),
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns false if the file has changed since it was read.
+    fn mark(&self, file: &Listed) -> io::Result<bool> {
+        let found = disk::existing(file.path.metadata())?.map(|found| (Inode::from(&found), Some(Stamp::from(&found))));
+        if found != self.known.get(&file.inode).map(|known| (known.inode, known.done)) {
+            return Ok(false);
+        }
+        if self.settings.when_done == WhenDone::Delete {
+            return std::fs::remove_file(&file.path).map(|()| true);
+        }
+        // The name may have been used before.
+        let numbers = std::iter::once(String::new()).chain((1..).map(|number| format!(".{number}")));
+        let mut renames = numbers.map(|number| {
+            let mut name = file.path.clone().into_os_string();
+            name.push(number + &self.suffix);
+            disk::rename_exclusively(&file.path, Path::new(&name))
+        });
+        renames
+            .find(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists))
+            .expect("endless")
+            .map(|()| true)
+    }
+}
+
+/// The kernel refuses a read lease on such a file. Where leases are not allowed, it says no.
+fn is_open_for_writing(content: &Content) -> bool {
+    const F_SETSIG: i32 = 10;
+    let descriptor = content.file.as_raw_fd();
+    // SAFETY: these calls take an open descriptor and integers. The signal that a broken lease
+    // sends is set to one that is ignored by default.
+    unsafe {
+        libc::fcntl(descriptor, F_SETSIG, libc::SIGURG);
+        let refused = libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_RDLCK) != 0
+            && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
+        libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_UNLCK);
+        refused
+    }
+}

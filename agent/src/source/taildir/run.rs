@@ -1,0 +1,213 @@
+//! The source's thread: when to scan, when to read, and what to tell the operator.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tokio::time::{sleep, sleep_until};
+
+use super::listing::Listing;
+use super::tailer::{Harvest, Rules, Tailer};
+use super::trail::Trail;
+
+use super::{flume, stream};
+use crate::observe::Problem;
+use crate::source::files::{Watch, unreadable};
+use crate::source::{Post, Progress};
+use crate::spool::Cursor;
+
+/// After a read that found little, the next waits this long, so a trickle is read in sips.
+const PACE: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_secs(1);
+const MAX_PROBLEMS: usize = 100;
+
+struct Runner {
+    tailer: Tailer,
+    post: Post,
+    subject: String,
+    /// By path or glob, so that each is reported once.
+    problems: HashMap<PathBuf, Problem>,
+    /// Read errors, until their files change.
+    faults: HashMap<PathBuf, String>,
+}
+
+pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
+    let (name, spool) = (post.intake.name().to_owned(), post.intake.spool().clone());
+    let mut tailer = Tailer::new(&name, rules, spool.cursor::<()>(started_key(&name).as_bytes()).is_none());
+    let obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
+    post.intake.submit(Vec::new(), obsolete, false);
+    let (crew, once) = (post.crew.clone(), post.once.clone());
+    let mut runner =
+        Runner { tailer, post, subject: format!("source {name}"), problems: HashMap::new(), faults: HashMap::new() };
+    let work = async {
+        if let Some(path) = import.filter(|_| runner.tailer.first_start) {
+            let problem = Problem::new(&runner.subject);
+            while let Err(error) = flume::import(&mut runner.tailer, &path, Instant::now()) {
+                problem.raise(format_args!(
+                    "cannot import {}: {error:#}; nothing is read until it can, or `import_positions` is removed",
+                    path.display()
+                ));
+                if let Some(progress) = &once {
+                    return progress.fail();
+                }
+                runner.tailer.streams.clear();
+                sleep(POLL).await;
+            }
+        }
+        match &once {
+            Some(progress) => runner.read_once(progress).await,
+            None => runner.follow(poll).await,
+        }
+    };
+    crew.unless_stopping(work).await;
+}
+
+fn started_key(name: &str) -> String {
+    format!("tail-started/{name}")
+}
+
+impl Runner {
+    fn harvest(&self) -> Harvest {
+        let intake = &self.post.intake;
+        Harvest {
+            shared: intake.shared(),
+            budget: intake.read_size(),
+            to_the_end: self.post.once.is_some(),
+            ..Harvest::default()
+        }
+    }
+
+    fn commit(&mut self, harvest: Harvest) {
+        for (path, error) in harvest.faults {
+            let cause = unreadable(&path, &error);
+            self.raise(path.to_path_buf(), &cause);
+            self.faults.insert(path.to_path_buf(), cause);
+        }
+        if !harvest.cursors.is_empty() {
+            self.post.intake.submit(harvest.batches, harvest.cursors, false);
+        }
+    }
+
+    fn raise(&mut self, key: PathBuf, cause: &str) {
+        if self.problems.len() < MAX_PROBLEMS || self.problems.contains_key(&key) {
+            self.problems.entry(key).or_insert_with(|| Problem::new(&self.subject)).raise(cause);
+        }
+    }
+
+    fn scan(&mut self) -> (Listing, bool) {
+        let mut harvest = self.harvest();
+        let mut scanned = self.tailer.scan(&mut harvest, Instant::now());
+        if !self.tailer.needs_scan && std::mem::take(&mut self.tailer.first_start) {
+            harvest.cursors.push(Cursor::set(started_key(&self.tailer.owner), &()));
+        }
+        self.commit(harvest);
+        if !self.faults.is_empty() {
+            let stuck =
+                |trail: &&Trail| trail.progress.unread || trail.descriptor().is_some_and(|open| open.fault().is_some());
+            let stuck = foldhash::HashSet::from_iter(self.tailer.trails().filter(stuck).map(|trail| &*trail.location));
+            self.faults.retain(|path, _| stuck.contains(path.as_path()));
+        }
+        let idle = scanned
+            .listing
+            .idle_globs
+            .iter()
+            .map(|(glob, cause)| (PathBuf::from(glob), format!("{glob} matches no file yet: {cause}")));
+        let mut current = HashMap::<_, _>::from_iter(idle.filter(|_| scanned.listing.errors.is_empty()));
+        current.extend(scanned.listing.errors.clone().into_iter().chain(self.faults.clone()));
+        self.problems.extract_if(|key, _| !current.contains_key(key)).for_each(|(_, problem)| problem.clear());
+        current.into_iter().for_each(|(key, cause)| self.raise(key, &cause));
+        scanned.listing.matched = Vec::new();
+        (scanned.listing, scanned.look_again)
+    }
+
+    /// Returns how many bytes it read.
+    fn read(&mut self) -> usize {
+        let mut harvest = self.harvest();
+        self.tailer.read(&mut harvest, Instant::now());
+        let bytes_read = harvest.bytes_read;
+        self.commit(harvest);
+        bytes_read
+    }
+
+    async fn read_once(&mut self, progress: &Progress) {
+        let mut unreadable = self.scan().0.errors.len();
+        let total = self.tailer.trails().map(Trail::lag).sum::<u64>();
+        progress.total_bytes.fetch_add(total, Relaxed);
+        // A writer that never rests must not keep the run alive.
+        let ends = foldhash::HashMap::from_iter(
+            self.tailer
+                .trails()
+                .filter(|trail| !trail.found().is_packed())
+                .map(|trail| (trail.id, trail.progress.stamp.size)),
+        );
+        self.tailer.stop_at = ends;
+        while self.tailer.has_work() || self.tailer.needs_scan {
+            if self.tailer.needs_scan {
+                sleep(PACE).await;
+                unreadable = self.scan().0.errors.len();
+            }
+            self.post.intake.ready().await;
+            progress.read_bytes.fetch_add(self.read() as u64, Relaxed);
+        }
+        progress.failures.fetch_add((unreadable + self.faults.len()) as u64, Relaxed);
+    }
+
+    async fn follow(&mut self, poll: Option<Duration>) {
+        let (mut watch, intake) = (Watch::new(&self.subject), self.post.intake.clone());
+        let (mut may_scan, mut must_scan, mut may_read) = (Instant::now(), Instant::now(), Instant::now());
+        loop {
+            let news = watch.take();
+            self.tailer.needs_scan |= news.rearranged;
+            news.written.iter().for_each(|path| self.tailer.wake(path));
+            let began = Instant::now();
+            if began >= if self.tailer.needs_scan { may_scan } else { must_scan } {
+                let (listing, look_again) = self.scan();
+                self.tailer.needs_scan |= watch.follow(listing.watched);
+                let polling = poll.or(watch.is_deaf().then_some(POLL));
+                if polling.is_some() {
+                    // Cached attributes may hide what a read would find.
+                    self.tailer.wake_open();
+                }
+                // Scans take a bounded share of the time, however many files there are.
+                let (now, cost) = (Instant::now(), began.elapsed());
+                let routine = (cost * 5000).clamp(Duration::from_secs(10), Duration::from_secs(120));
+                may_scan = now + (cost * 4).max(Duration::from_millis(2));
+                must_scan = now
+                    + polling
+                        .or(look_again.then_some(POLL))
+                        .map_or(routine, |interval| interval.max(cost * 10).min(routine));
+            }
+            let alarm = self.tailer.ring_alarms(Instant::now());
+            let wants_to_read = self.tailer.has_work();
+            if wants_to_read && Instant::now() >= may_read && intake.ready().now_or_never().is_some() {
+                let bytes_read = self.read();
+                if self.post.crew.is_stopping() {
+                    return;
+                }
+                if !self.tailer.has_work() && bytes_read < intake.read_size() / 4 {
+                    may_read = Instant::now() + PACE;
+                }
+                continue;
+            }
+            let wake = alarm
+                .into_iter()
+                .chain([if self.tailer.needs_scan { may_scan } else { must_scan }])
+                .min()
+                .expect("not empty");
+            // While it cannot read it still scans, so that rotated files are held open in time.
+            let resting = may_read > Instant::now();
+            tokio::select! {
+                () = sleep_until(may_read.into()), if resting => {}
+                () = intake.ready(), if wants_to_read && !resting => {}
+                () = watch.arrival(), if !resting => {
+                    if wants_to_read {
+                        tokio::select! { () = sleep(PACE) => {}, () = intake.ready() => {} }
+                    }
+                }
+                () = sleep_until(wake.into()) => {}
+            }
+        }
+    }
+}

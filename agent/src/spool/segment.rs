@@ -1,0 +1,120 @@
+//! A segment file: commits, each a record that describes it followed by its frames.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Cursor, Position, Stored};
+use crate::disk;
+use crate::event::{Frame, Nanos};
+
+#[derive(Serialize, Deserialize)]
+pub struct Commit {
+    /// The segment and offset of this record, so that a look-alike inside a frame is not taken
+    /// for a commit when searching past damage.
+    pub place: (u64, u64),
+    pub epoch: u64,
+    pub first: Position,
+    pub time: Nanos,
+    pub frames: Vec<Listed>,
+    pub cursors: Vec<Cursor>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    size: u32,
+    events: u32,
+    checksum: u32,
+    agent: Option<Arc<str>>,
+}
+
+impl From<&Frame> for Listed {
+    fn from(frame: &Frame) -> Listed {
+        Listed {
+            size: frame.bytes().len() as u32,
+            events: frame.events() as u32,
+            checksum: frame.checksum(),
+            agent: frame.agent.clone(),
+        }
+    }
+}
+
+impl Commit {
+    pub fn end(&self) -> Position {
+        self.frames.iter().fold(self.first, |at, frame| at.after(frame.events.into()))
+    }
+}
+
+pub fn path(dir: &Path, first_seq: u64) -> PathBuf {
+    dir.join(format!("{first_seq:020}.segment"))
+}
+
+pub fn first_seq(path: &Path) -> Option<u64> {
+    path.file_name()?.to_str()?.strip_suffix(".segment")?.parse().ok()
+}
+
+/// Walks the commits of one segment, stepping over damage.
+pub struct Scanner {
+    pub first_seq: u64,
+    pub file: File,
+    pub offset: u64,
+}
+
+/// A commit and the offset of its first frame.
+pub struct Found(pub Commit, pub u64);
+
+impl Scanner {
+    pub fn open(dir: &Path, first_seq: u64) -> std::io::Result<Scanner> {
+        Ok(Scanner { first_seq, file: File::open(path(dir, first_seq))?, offset: 0 })
+    }
+
+    /// The next commit whose record lies before `end`.
+    pub fn next(&mut self, end: u64) -> Result<Option<Found>> {
+        let mut at = self.offset;
+        loop {
+            if let Some((commit, frames_at)) = disk::read_record::<Commit>(&self.file, at, end)?
+                && commit.place == (self.first_seq, at)
+            {
+                self.offset = frames_at + commit.frames.iter().map(|f| u64::from(f.size)).sum::<u64>();
+                return Ok(Some(Found(commit, frames_at)));
+            }
+            match disk::find_record(&self.file, at + 1, end)? {
+                Some(candidate) => at = candidate,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// The intact frames of a commit, from `from_seq` on.
+    pub fn frames(&self, Found(commit, start): &Found, from_seq: u64, end: u64) -> Result<Vec<Stored>> {
+        let (mut at, mut offset, mut frames) = (commit.first, *start, Vec::new());
+        for listed in &commit.frames {
+            if at.seq >= from_seq && offset + u64::from(listed.size) <= end {
+                let mut bytes = vec![0; listed.size as usize];
+                self.file.read_exact_at(&mut bytes, offset)?;
+                if let Ok(frame) = Frame::parse(bytes.into(), listed.agent.clone())
+                    && frame.checksum() == listed.checksum
+                {
+                    frames.push(Stored { epoch: commit.epoch, at, committed: commit.time, frame });
+                }
+            }
+            at = at.after(listed.events.into());
+            offset += u64::from(listed.size);
+        }
+        Ok(frames)
+    }
+}
+
+/// Keeps a damaged segment for a person to look at, under a second name that outlives the first.
+pub fn set_aside(dir: &Path, first_seq: u64) {
+    const MOST_KEPT: usize = 4;
+    let aside = dir.join("damaged");
+    let _ = std::fs::create_dir(&aside);
+    if aside.read_dir().is_ok_and(|kept| kept.count() < MOST_KEPT) {
+        let _ = std::fs::hard_link(path(dir, first_seq), path(&aside, first_seq));
+    }
+}

@@ -1,0 +1,58 @@
+//! `file`: writes each event to a local file exactly once, through any crash.
+//!
+//! Parcels are written in rounds. A round sorts its events into one pile per file, syncs its
+//! intent (which bytes go where) to a ledger, writes, syncs the files, and only then confirms.
+//! After a crash the same parcels come again from the spool, and the store compares the files
+//! with the intent and completes them. It never cuts bytes that are not its own.
+//!
+//! No file stays open between rounds, so a category costs no descriptor.
+
+mod clock;
+mod executor;
+mod format;
+mod ledger;
+mod naming;
+mod output;
+mod planner;
+mod publish;
+mod recovery;
+mod retention;
+mod round;
+mod settings;
+mod writer;
+
+use anyhow::Result;
+
+use super::{Prepared, Site, mailbox};
+use crate::settings::Origin;
+pub use settings::Settings;
+
+impl Settings {
+    pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
+        self.check()?;
+        let (settings, base, max_backoff) = (self.clone(), origin.dir(), site.max_backoff);
+        // Files in another form are not continued, so the form is part of whose they are.
+        let place = origin.resolve(self.path.text());
+        let identity = format!(
+            "{place:?} {:?} {:?} {:?} {:?}",
+            self.format, self.compression, self.in_progress_prefix, self.in_progress_suffix
+        );
+        Ok(Box::new(move |yard| {
+            if let Some(store) = yard.shared.get(&identity) {
+                return Ok(store.clone());
+            }
+            let dir = yard.data_dir.join("stores");
+            crate::disk::make_private_dir(&dir)?;
+            let ledger = ledger::Ledger::open(
+                dir.join(format!("{}.ledger", &crate::process::sha256_hex(identity.as_bytes())[..16])),
+            )?;
+            let (store, mailbox) = mailbox::open(&name);
+            let executor = executor::Executor::new(settings, &base, ledger);
+            let (dead, crew) = (yard.dead.clone(), yard.crew.clone());
+            let writer = writer::Writer { executor, mailbox, dead, crew, max_backoff, held: Default::default() };
+            yard.crew.spawn_thread("file store", writer.run());
+            yard.shared.insert(identity, store.clone());
+            Ok(store)
+        }))
+    }
+}

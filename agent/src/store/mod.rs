@@ -1,0 +1,180 @@
+//! Where events end up. Leaves write; the others hold stores and nest freely.
+//!
+//! Stores come to life in two steps. Preparing checks and loads all that can be wrong, and
+//! touches nothing, so `validate` and a reload can stop there. Starting sets them to work.
+
+mod compose;
+mod console;
+mod file;
+mod group;
+mod mailbox;
+mod multi;
+mod network;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::delivery::Store;
+use crate::event::Codec;
+use crate::process::Crew;
+use crate::settings::{List, Origin};
+use crate::spool::Spool;
+use crate::wire::tls;
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "store")]
+pub struct Settings {
+    /// Its name in messages and metrics, and the owner of its backlog. The default comes from where it writes.
+    pub name: Option<String>,
+    /// Exact names, or patterns with `*` and `?`. Without it, the store takes what no other names.
+    #[serde(default)]
+    pub categories: List<String>,
+    #[serde(rename = "@kind")]
+    pub kind: Kind,
+    #[serde(rename = "@origin")]
+    #[schemars(skip)]
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(inline)]
+pub enum Kind {
+    /// Writes local files, each event exactly once.
+    File(Box<file::Settings>),
+    /// Sends to a collector.
+    Network(network::Settings),
+    /// Sends to the first child that works, and returns to an earlier one when it is back.
+    Failover(group::Settings),
+    /// Shares frames among the children that work.
+    RoundRobin(group::Settings),
+    /// Gives every child a copy.
+    Multi(multi::Settings),
+    /// Writes each body and a newline to standard output.
+    Stdout(console::Stdout),
+    /// Writes each event, with its category and headers, to the agent's own log.
+    Logger(console::Logger),
+    /// Discards events.
+    Null(console::Null),
+}
+
+/// What a store is told of its surroundings while it is prepared.
+#[derive(Clone)]
+pub struct Site {
+    pub host: String,
+    pub tls: tls::Files,
+    pub max_backoff: Duration,
+}
+
+/// What the stores of one configuration share while they run.
+pub struct Yard {
+    pub data_dir: PathBuf,
+    pub dead: Spool,
+    /// The epoch of the spool that feeds these stores.
+    pub epoch: u64,
+    pub crew: Crew,
+    /// What this agent tells its collectors about itself.
+    pub report: Arc<dyn Fn() -> String + Send + Sync>,
+    /// Stores that write to the same place are one, so that they cannot get in each other's way.
+    pub shared: HashMap<String, Arc<dyn Store>>,
+}
+
+/// A store that is ready to start.
+pub type Prepared = Box<dyn FnOnce(&mut Yard) -> Result<Arc<dyn Store>> + Send>;
+
+impl Settings {
+    pub fn name(&self) -> String {
+        let joined = |kind: &str| {
+            let mut names = Vec::from_iter(self.children().iter().map(Settings::name));
+            names.sort();
+            format!("{kind}({})", names.join(", "))
+        };
+        self.name.clone().unwrap_or_else(|| match &self.kind {
+            Kind::File(file) => format!("file:{}", file.path.text()),
+            Kind::Network(network) => network.address.to_string(),
+            Kind::Failover(_) => joined("failover"),
+            Kind::RoundRobin(_) => joined("round_robin"),
+            Kind::Multi(_) => joined("multi"),
+            Kind::Stdout(_) => "stdout".into(),
+            Kind::Logger(_) => "logger".into(),
+            Kind::Null(_) => "null".into(),
+        })
+    }
+
+    fn children(&self) -> &[Settings] {
+        match &self.kind {
+            Kind::Failover(group) | Kind::RoundRobin(group) => &group.stores,
+            Kind::Multi(multi) => &multi.stores,
+            _ => &[],
+        }
+    }
+
+    /// This store and all below it.
+    fn family(&self) -> Vec<&Settings> {
+        std::iter::once(self).chain(self.children().iter().flat_map(Settings::family)).collect()
+    }
+
+    pub fn prints(&self) -> bool {
+        self.family().iter().any(|store| matches!(store.kind, Kind::Stdout(_)))
+    }
+
+    /// Frames are compressed only where they cross a network.
+    pub fn codec(&self) -> Codec {
+        let remote = self.family().iter().any(|store| matches!(store.kind, Kind::Network(_)));
+        if remote { Codec::Zstd } else { Codec::Plain }
+    }
+
+    pub fn prepare(&self, site: &Site) -> Result<Prepared> {
+        self.origin.blame(match &self.kind {
+            Kind::File(file) => file.prepare(self.name(), &self.origin, site),
+            Kind::Network(network) => network.prepare(self.name(), &self.origin, site),
+            Kind::Failover(group) => group.prepare(group::Policy::Failover, self.codec(), site),
+            Kind::RoundRobin(group) => group.prepare(group::Policy::RoundRobin, self.codec(), site),
+            Kind::Multi(multi) => multi.prepare(self.codec(), site),
+            Kind::Stdout(_) => Ok(console::stdout()),
+            Kind::Logger(logger) => Ok(logger.prepare()),
+            Kind::Null(_) => Ok(Box::new(|_| Ok(Arc::new(console::Null {})))),
+        })
+    }
+}
+
+/// Names that tell siblings apart and stay the same when the list is reordered.
+pub fn distinct_names(stores: &[Settings]) -> Vec<String> {
+    let detail =
+        |store: &Settings| (store.name.is_none() && !store.categories.is_empty()).then(|| store.categories.join(" "));
+    crate::settings::distinct_names(stores.iter().map(|store| (store.name(), detail(store))).collect())
+}
+
+/// Refuses two `file` stores that would write the same files in different ways.
+pub fn check_overlaps(stores: &[Settings]) -> Result<()> {
+    let mut places = HashMap::new();
+    for store in stores.iter().flat_map(Settings::family) {
+        if let Kind::File(file) = &store.kind {
+            let (settings, first) =
+                places.entry(store.origin.resolve(file.path.text())).or_insert((format!("{file:?}"), &store.origin));
+            let same = *settings == format!("{file:?}");
+            ensure!(
+                same,
+                "{}: the store at {first} has the same path and other settings; give each a path of its own",
+                store.origin
+            );
+        }
+    }
+    Ok(())
+}
+
+fn prepare_children(stores: &[Settings], site: &Site) -> Result<Vec<Prepared>> {
+    ensure!(!stores.is_empty(), "`stores` is empty; list at least one");
+    stores.iter().map(|store| store.prepare(site)).collect()
+}
+
+fn start_children(children: Vec<Prepared>, yard: &mut Yard) -> Result<Vec<Arc<dyn Store>>> {
+    children.into_iter().map(|start| start(yard)).collect()
+}

@@ -1,0 +1,127 @@
+//! `multi`: every child gets every parcel.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Prepared, Site, compose};
+use crate::delivery::{Health, Parcel, Receipt, Store};
+use crate::event::Codec;
+use crate::route::Categories;
+use crate::{dead_letters, observe, wildcard};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The children. One with `categories` takes only those.
+    pub stores: Vec<super::Settings>,
+    /// `"all"` waits for every child. `"any"` gives up, and counts, the copies of children that are down.
+    #[serde(default)]
+    pub success: Success,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, serde::Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Success {
+    #[default]
+    All,
+    Any,
+}
+
+struct Child {
+    /// Unique among its siblings, and the same however they are ordered.
+    name: String,
+    categories: Categories,
+    store: Arc<dyn Store>,
+}
+
+impl Child {
+    fn takes(&self, category: &[u8]) -> bool {
+        wildcard::admits(&self.categories, category)
+    }
+}
+
+struct Multi {
+    children: Vec<Child>,
+    success: Success,
+    codec: Codec,
+    dead: crate::spool::Spool,
+    health: Health,
+}
+
+impl Settings {
+    pub fn prepare(&self, codec: Codec, site: &Site) -> anyhow::Result<Prepared> {
+        let (prepared, success) = (super::prepare_children(&self.stores, site)?, self.success);
+        let categories = self.stores.iter().map(|store| store.categories.to_vec());
+        let labels = Vec::from_iter(super::distinct_names(&self.stores).into_iter().zip(categories));
+        Ok(Box::new(move |yard| {
+            let stores = super::start_children(prepared, yard)?;
+            let needed = if success == Success::All { stores.len() } else { 1 };
+            let healths = stores.iter().map(|store| store.health()).collect();
+            let health = compose::combined_health(healths, &yard.crew, move |up| up >= needed);
+            let children =
+                labels.into_iter().zip(stores).map(|((name, categories), store)| Child { name, categories, store });
+            Ok(Arc::new(Multi { children: children.collect(), success, codec, dead: yard.dead.clone(), health }))
+        }))
+    }
+}
+
+impl Multi {
+    fn copy(&self, takers: &[usize], parcel: Parcel) -> Receipt {
+        if takers.is_empty() {
+            return compose::refuse(&self.dead, &parcel);
+        }
+        let children = takers.iter().map(|index| &self.children[*index]);
+        let copies =
+            children.map(|child| (child, child.store.send(parcel.branch(child.name.as_bytes(), parcel.frame.clone()))));
+        match self.success {
+            Success::All => compose::all(copies.map(|(_, receipt)| receipt).collect()),
+            Success::Any => {
+                any(copies.map(|(child, receipt)| (child.store.health(), receipt)).collect(), parcel.frame.events())
+            }
+        }
+    }
+}
+
+/// Waits for one copy to be stored, and for each other one until it is too, or its store is down.
+fn any(copies: Vec<(Health, Receipt)>, events: u64) -> Receipt {
+    let one_stored = tokio_util::sync::CancellationToken::new();
+    let copies = copies.into_iter().map(|(mut health, receipt)| {
+        let one_stored = one_stored.clone();
+        async move {
+            let hopeless = async {
+                one_stored.cancelled().await;
+                if health.wait_for(|up| !up).await.is_err() {
+                    std::future::pending().await
+                }
+            };
+            tokio::select! {
+                biased;
+                () = receipt => one_stored.cancel(),
+                () = hopeless => observe::lose(events, "copy_given_up", "a child of a multi store with success = \"any\" is down"),
+            }
+        }
+    });
+    copies.collect::<FuturesUnordered<_>>().collect::<()>().boxed()
+}
+
+impl Store for Multi {
+    fn send(&self, parcel: Parcel) -> Receipt {
+        let takers = |category: &[u8]| {
+            Some(Vec::from_iter((0..self.children.len()).filter(|index| self.children[*index].takes(category))))
+        };
+        let parts = match self.children.iter().all(|child| child.categories.is_empty()) {
+            true => Ok(vec![(Vec::from_iter(0..self.children.len()), parcel.frame.clone())]),
+            false => parcel.frame.partition_by_category(self.codec, takers),
+        };
+        let parts = parts.unwrap_or_else(|error| dead_letters::count_malformed(&parcel.frame, error));
+        compose::all(parts.into_iter().map(|(takers, frame)| self.copy(&takers, parcel.part(frame))).collect())
+    }
+
+    fn health(&self) -> Health {
+        self.health.clone()
+    }
+}

@@ -1,0 +1,119 @@
+//! The sending end of the native protocol.
+
+use anyhow::{Result, bail, ensure};
+use tokio::time::{Instant, sleep_until};
+
+use super::Sender;
+use super::dialer::Dialer;
+use crate::observe::inert;
+use crate::wire::{ALLOWANCE, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
+
+pub async fn greet(dialer: &mut Dialer, host: String) -> Result<Link> {
+    let patience = dialer.timeout;
+    let greet = move |stream| async move {
+        let mut link = Link::new(stream, patience);
+        link.queue(&FromSender::Hello { oldest_version: VERSION, newest_version: VERSION, host });
+        link.flush().await?;
+        match link.receive(0).await?.0 {
+            FromCollector::Welcome { version: VERSION } => Ok(link),
+            FromCollector::Refuse(reason) => bail!("the collector refuses: {}", inert(&reason)),
+            other => bail!("the collector greets with {other:?}; is it an edge-agent?"),
+        }
+    };
+    dialer.dial(greet).await
+}
+
+/// What may be sent on one connection. Counts are from the front of the queue.
+#[derive(Default)]
+struct Credit {
+    asked: usize,
+    sent: usize,
+    grants: usize,
+    allowance_used: usize,
+}
+
+impl Credit {
+    fn spend(&mut self, size: usize) -> bool {
+        match size > SMALL_FRAME {
+            true if self.grants > 0 => self.grants -= 1,
+            false if self.allowance_used + size <= ALLOWANCE => self.allowance_used += size,
+            _ => return false,
+        }
+        self.sent += 1;
+        true
+    }
+
+    fn acknowledged(&mut self, size: usize) {
+        (self.asked, self.sent) = (self.asked - 1, self.sent - 1);
+        if size <= SMALL_FRAME {
+            self.allowance_used -= size;
+        }
+    }
+}
+
+/// Works until the connection fails, or until it is idle and the collector's name has moved.
+pub async fn converse(sender: &mut Sender, mut link: Link) -> Result<()> {
+    let (mut credit, timeout) = (Credit::default(), sender.dialer.timeout);
+    let (mut report_at, mut waiting_since) = (Instant::now(), None::<Instant>);
+    let (mut moved, mut leaving) = (std::pin::pin!(sender.dialer.moved()), false);
+    while !(leaving && sender.queue.is_empty()) {
+        if report_at <= Instant::now() {
+            link.queue(&FromSender::Report((sender.report)()));
+            report_at = Instant::now() + REPORT_EVERY;
+            waiting_since.get_or_insert_with(Instant::now);
+        }
+        if !sender.queue.is_empty() {
+            waiting_since.get_or_insert_with(Instant::now);
+        }
+        transmit(sender, &mut link, &mut credit).await?;
+        let deadline = waiting_since.map(|since| since + timeout);
+        tokio::select! {
+            biased;
+            message = link.receive(0) => {
+                waiting_since = None;
+                hear(sender, &mut credit, message?.0)?;
+            }
+            () = sleep_until(deadline.map_or(report_at, |deadline| deadline.min(report_at))) => {
+                ensure!(deadline.is_none_or(|deadline| deadline > Instant::now()), "the collector has been silent for {timeout:?}");
+            }
+            () = &mut moved, if !leaving => leaving = true,
+            Some(delivery) = sender.mailbox.deliveries.recv(), if !leaving => sender.queue.push_back(delivery),
+        }
+    }
+    Ok(())
+}
+
+async fn transmit(sender: &mut Sender, link: &mut Link, credit: &mut Credit) -> Result<()> {
+    for delivery in sender.queue.range(credit.asked..) {
+        let size = delivery.parcel.frame.bytes().len();
+        if size > SMALL_FRAME {
+            link.queue(&FromSender::Ask { size: size as u32 });
+        }
+    }
+    credit.asked = sender.queue.len();
+    while let Some(parcel) = sender.queue.get(credit.sent).map(|delivery| &delivery.parcel)
+        && credit.spend(parcel.frame.bytes().len())
+    {
+        sender.ever_sent = sender.ever_sent.max(credit.sent);
+        let (recent, agent) = (parcel.id.epoch == sender.epoch, parcel.frame.agent.clone());
+        link.send_frame(Envelope { mark: parcel.mark(), floor: parcel.floor, recent, agent }, parcel.frame.bytes())
+            .await?;
+    }
+    link.flush().await
+}
+
+fn hear(sender: &mut Sender, credit: &mut Credit, message: FromCollector) -> Result<()> {
+    match message {
+        FromCollector::Grant => credit.grants += 1,
+        FromCollector::Ack(count) => {
+            ensure!(count as usize <= credit.sent, "the collector acknowledges frames that were not sent");
+            for _ in 0..count {
+                credit.acknowledged(sender.queue[0].parcel.frame.bytes().len());
+                sender.acknowledge_oldest();
+            }
+        }
+        FromCollector::Refuse(reason) => bail!("the collector refuses: {}", inert(&reason)),
+        FromCollector::Alive | FromCollector::Welcome { .. } => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Installs what the tests need, once, outside the checkout. Source it.
+
+TOOLS=${EDGE_AGENT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/edge-agent}
+
+# need_packages PACKAGE...: Debian packages.
+need_packages() {
+  local package missing=() sudo=()
+  if ! command -v apt-get >/dev/null; then
+    echo "no apt-get here; the tests assume the equivalents of: $*" >&2
+    return
+  fi
+  for package in "$@"; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# need_python_packages REQUIREMENT...: into a virtual environment, which goes on PATH.
+need_python_packages() {
+  [ -x "$TOOLS/python/bin/pip" ] || python3 -m venv "$TOOLS/python" ||
+    { need_packages python3-venv && python3 -m venv "$TOOLS/python"; }
+  "$TOOLS/python/bin/pip" install --quiet --disable-pip-version-check "$@"
+  export PATH=$TOOLS/python/bin:$PATH
+}
+
+# Sets GUEST_RUSTC to a compiler that has the WebAssembly target: rustup's, else conda-forge's.
+need_rust_for_wasm() {
+  local target=wasm32-unknown-unknown conda
+  GUEST_RUSTC=rustc
+  if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
+    if [ -x "$TOOLS/rust-wasm/bin/rustc" ] || ! timeout 300 rustup target add $target 2>/dev/null; then
+      GUEST_RUSTC=$TOOLS/rust-wasm/bin/rustc
+    fi
+  fi
+  if ! command -v "$GUEST_RUSTC" >/dev/null; then
+    conda=$(command -v micromamba mamba conda | head -n 1) || true
+    if [ -z "$conda" ]; then
+      echo "plugins need Rust's $target target: install rustup or micromamba, and run this again" >&2
+      return 1
+    fi
+    "$conda" create -y -q -p "$TOOLS/rust-wasm" -c conda-forge rust=1.96.0 rust-std-$target=1.96.0
+  fi
+  export GUEST_RUSTC
+}
