@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 
-use super::listing::{Found, Listing};
+use super::listing::{Found, Listing, file_name};
+use super::rotation;
 use super::stream::Stream;
 use super::trail::{Presence, Trail};
 use crate::event::{Nanos, SECOND};
@@ -72,11 +73,13 @@ impl Survey {
             let progress = &mut trail.progress;
             let unchanged = found.stamp == progress.stamp && trail.presence != Presence::Overwritten;
             trail.changed |= found.location != trail.location || retired != progress.retired;
+            let from_home = |base: &rotation::Base| base.convincing && base.name == file_name(&stream.home);
+            let anew = progress.print.known() == 0 && !progress.retired && (!retired || rotation::bases(found.file_name()).iter().any(from_home));
             if retired && !progress.retired {
                 trail.active = self.now;
             }
             (trail.location, progress.retired, trail.presence) = (found.location, retired, Presence::Present);
-            if !unchanged && progress.print.known() == 0 && !retired {
+            if !unchanged && anew {
                 // It is taken for a new file, so that copies made of it meanwhile are looked for.
                 trail.presence = Presence::Missing;
             } else if !unchanged && let Err(error) = trail.verify() {
@@ -115,6 +118,10 @@ impl Survey {
                 (progress.unread, progress.stamp, progress.retired) =
                     (progress.unread || stamp != progress.stamp, stamp, true);
                 trail.presence = Presence::Deleted;
+                // Its head must be known, or an archive made of it would pass for news.
+                if trail.progress.unread && let Err(error) = trail.verify() {
+                    self.listing.fail(&trail.location, &error);
+                }
             }
             _ if matches!(was, Presence::Dormant(_) | Presence::Overwritten) => trail.presence = was,
             _ => {}

@@ -76,8 +76,9 @@ impl Tailer {
         for (name, verdict) in names.into_iter().zip(verdicts) {
             let stream = self.streams.get_mut(&name).expect("listed above");
             let has_history = !self.first_start || !stream.trails.is_empty();
+            let stayed = |trail: &Trail| trail.presence != Presence::Present || Found::at(&trail.location).is_some_and(|found| found.inode == trail.progress.inode);
             match verdict {
-                Ok(verdict) if !has_history || survey.listing.family(&stream.home) == recheck.family(&stream.home) => {
+                Ok(verdict) if !has_history || (survey.listing.family(&stream.home) == recheck.family(&stream.home) && stream.trails.iter().all(stayed)) => {
                     look_again |= verdict.undecided;
                     apply(stream, verdict, &self.rules, &self.owner, &survey, harvest);
                 }
@@ -368,11 +369,15 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
         harvest.cursors.push(Cursor::forget(stream::key(stream.trails.remove(index).id)));
     }
     for mut trail in verdict.newcomers {
-        // The live file stays last, even when an older generation turns up late.
+        // An older generation may turn up late. It goes before the live file, and before any newer one that is not begun.
+        let is_later = |other: &Trail| match other.progress.retired {
+            true => trail.progress.retired && other.presence == Presence::Deleted && other.progress.print.offset() == 0 && other.progress.stamp.modified > trail.progress.stamp.modified,
+            false => other.is_readable(),
+        };
         let at = stream
             .trails
             .iter()
-            .position(|other| !other.progress.retired && other.is_readable())
+            .position(is_later)
             .unwrap_or(stream.trails.len());
         trail.changed = true;
         stream.trails.insert(at, trail);
