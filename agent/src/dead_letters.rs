@@ -10,20 +10,18 @@ use crate::spool::{Entry, Spool};
 
 pub const REASON_HEADER: &[u8] = b"dead.reason";
 const SOURCE_HEADER: &[u8] = b"dead.source";
-const STAGE_HEADER: &[u8] = b"dead.stage";
-/// The dead spool's cursor for how far a purge reached.
-pub const PURGED_KEY: &[u8] = b"purged";
-/// The main spool's cursor for how far a replay reached, committed with what it replayed.
-pub const REPLAYED_KEY: &[u8] = b"replayed";
+pub const STAGE_HEADER: &[u8] = b"dead.stage";
 
 /// Where an event failed, which is where a replay puts it back.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// `name` is the interceptor's, and tells whether `index` still means the same one.
+    /// `name` is the interceptor's, and `before` a hash of the names before it, which tells whether
+    /// `index` still means the same place.
     Interceptor {
         source: String,
         index: usize,
         name: String,
+        before: u64,
     },
     Routing,
 }
@@ -31,7 +29,7 @@ pub enum Stage {
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Stage::Interceptor { source, index, name } => write!(f, "{source}, interceptor {} ({name})", index + 1),
+            Stage::Interceptor { source, index, name, .. } => write!(f, "{source}, interceptor {} ({name})", index + 1),
             Stage::Routing => f.write_str("routing"),
         }
     }
@@ -48,7 +46,7 @@ pub fn label(mut batch: Batch, stage: &Stage, reason: &str) -> Batch {
         ),
     );
     let (source, place) = match stage {
-        Stage::Interceptor { source, index, name } => (source.as_str(), format!("{index} {name}")),
+        Stage::Interceptor { source, index, name, before } => (source.as_str(), format!("{index} {before} {name}")),
         Stage::Routing => ("", String::new()),
     };
     batch.shared = batch.shared.with([
@@ -63,8 +61,13 @@ pub fn label(mut batch: Batch, stage: &Stage, reason: &str) -> Batch {
 pub fn unlabel(mut batch: Batch) -> (Batch, Stage, String) {
     let text = |name| String::from_utf8_lossy(batch.common().header(name).unwrap_or_default()).into_owned();
     let (reason, source, place) = (text(REASON_HEADER), text(SOURCE_HEADER), text(STAGE_HEADER));
-    let interceptor = place.split_once(' ').and_then(|(index, name)| Some((index.parse().ok()?, name.to_owned())));
-    let stage = interceptor.map_or(Stage::Routing, |(index, name)| Stage::Interceptor { source, index, name });
+    let mut words = place.splitn(3, ' ');
+    let stage = match [words.next(), words.next()].map(|word| word?.parse::<u64>().ok()) {
+        [Some(index), Some(before)] => {
+            Stage::Interceptor { source, index: index as usize, before, name: words.collect() }
+        }
+        _ => Stage::Routing,
+    };
     let labels = [REASON_HEADER, SOURCE_HEADER, STAGE_HEADER];
     let own = crate::event::Attributes(&batch.shared.headers)
         .filter(|header| !matches!(header, Attribute::Header(name, _) if labels.contains(name)));

@@ -116,6 +116,17 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     sync_parent(path)
 }
 
+/// Up to `size` bytes from `offset`; fewer only at the file's end.
+pub fn read_at(file: &File, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(size);
+    while let at = offset + bytes.len() as u64
+        && bytes.len() < size
+        && rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), at)? > 0
+    {}
+    bytes.truncate(size);
+    Ok(bytes)
+}
+
 pub fn write_all(mut file: &File, mut parts: &mut [IoSlice]) -> io::Result<()> {
     IoSlice::advance_slices(&mut parts, 0);
     while !parts.is_empty() {
@@ -134,6 +145,19 @@ pub fn rename_exclusively(from: &Path, to: &Path) -> io::Result<()> {
         // NFS has no such flag.
         Err(rustix::io::Errno::INVAL) if to.symlink_metadata().is_err() => fs::rename(from, to),
         result => Ok(result?),
+    }
+}
+
+/// Lets the kernel reuse the pages of a synced range at once. A flood would otherwise push the
+/// applications' data out of the cache, and fresh pages cost more than ones that were just freed.
+pub fn uncache(file: &File, range: std::ops::Range<u64>) {
+    /// Less is left for whoever follows the file.
+    const WORTH_IT: u64 = 256 << 10;
+    /// Pages are freed in runs of up to this size, and only whole.
+    const RUN: u64 = 2 << 20;
+    if range.end.saturating_sub(range.start) >= WORTH_IT {
+        let start = range.start - range.start % RUN;
+        let _ = rustix::fs::fadvise(file, start, (range.end - start).try_into().ok(), rustix::fs::Advice::DontNeed);
     }
 }
 

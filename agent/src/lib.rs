@@ -2,6 +2,7 @@
 
 pub mod cli;
 mod config;
+mod control;
 mod dead_letters;
 mod delivery;
 mod disk;

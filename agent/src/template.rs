@@ -115,10 +115,6 @@ impl Template {
         self.parts.iter().any(|part| matches!(part, Part::Bucket { .. }))
     }
 
-    pub fn has_time(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part, Part::Time(_)))
-    }
-
     /// Whether an attribute in some event's note could change the result.
     pub fn reads(&self, attribute: crate::event::Attribute) -> bool {
         use crate::event::Attribute::{Category, Header, NoHeader, Timestamp};

@@ -4,8 +4,11 @@ mod cert;
 mod demo;
 mod once;
 mod plugin;
+mod remote;
 mod run;
 mod setup;
+mod status;
+mod top;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -13,6 +16,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use crate::control::socket::Request;
+use crate::control::{Selection, letters};
 use crate::pipeline::Blueprint;
 
 /// Ships logs without losing or repeating a line: an agent on each host, and with --central
@@ -32,6 +37,34 @@ enum Command {
     Demo,
     /// Check a configuration, its certificates and its plugins, and open no connection
     Validate(Which),
+    /// Say whether the running agent is well and, if not, why
+    Status(status::Arguments),
+    /// Watch the rates by source, category and store
+    Top(Which),
+    /// Watch events live, after the interceptors
+    Tap {
+        /// Only these categories, with * and ?
+        #[arg(value_name = "CATEGORY_GLOB")]
+        category: Option<String>,
+        /// Only from this host or certificate name
+        #[arg(long, value_name = "NAME")]
+        host: Option<String>,
+        /// Print each event as JSON, with its category, time and headers
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        which: Which,
+    },
+    /// Have the running agent read its configuration, plugins and certificates again
+    Reload(Which),
+    /// Look into the spool, and deal with dead letters
+    #[command(mut_args(|argument| argument.global(true)))]
+    Spool {
+        #[command(subcommand)]
+        command: letters::Command,
+        #[command(flatten)]
+        which: Which,
+    },
     /// Make a CA, and certificates for agents and collectors
     #[command(subcommand)]
     Cert(cert::Command),
@@ -68,6 +101,13 @@ pub fn main() -> ExitCode {
         None => run::run(cli.run),
         Some(Command::Demo) => demo::run(),
         Some(Command::Validate(which)) => validate(&which),
+        Some(Command::Status(arguments)) => status::run(arguments),
+        Some(Command::Top(which)) => top::run(&which),
+        Some(Command::Tap { category, host, json, which }) => {
+            remote::ask(&which, &Request::Tap { selection: Selection { category, host }, json })
+        }
+        Some(Command::Reload(which)) => remote::ask(&which, &Request::Reload),
+        Some(Command::Spool { command, which }) => remote::spool(&which, command),
         Some(Command::Cert(command)) => cert::run(command),
         Some(Command::Plugin(command)) => plugin::run(command),
     };
@@ -106,6 +146,11 @@ fn validate(which: &Which) -> Result<()> {
         .is_ok_and(|found| std::os::unix::fs::MetadataExt::uid(&found) == rustix::process::geteuid().as_raw());
     let cache = scratch.as_ref().ok().filter(|_| !is_ours).map_or(own.as_path(), |scratch| scratch.path());
     let Blueprint { config, sources, stores, .. } = Blueprint::prepare(config, cache)?;
+    anyhow::ensure!(
+        config.skipped.is_empty(),
+        "an agent would skip {}",
+        Vec::from_iter(config.skipped.into_values()).join("\nand ")
+    );
     Ok(say!(
         "{} is valid: {}, {}",
         config.origin.file.display(),

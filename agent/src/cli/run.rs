@@ -8,8 +8,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Which, once, say, setup};
 use crate::config::Config;
-use crate::pipeline::{Blueprint, Pipeline};
-use crate::process::{self, VERSION};
+use crate::control::Agent;
+use crate::process::VERSION;
 use crate::settings::Period;
 use crate::source;
 
@@ -81,36 +81,31 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 async fn serve(config: Config, arguments: &Arguments, ends_with_input: bool, mut signals: Signals) -> Result<()> {
     let mut hangups = signal(SignalKind::hangup())?;
-    let mut pipeline = Pipeline::start(config, None).await?;
-    let role = pipeline
-        .config
-        .central
-        .as_ref()
-        .map_or("an agent".into(), |central| format!("a collector on {}", central.listen));
-    tracing::info!("edge-agent {VERSION} is running as {role}, with its data in {}", pipeline.data.path.display());
-    if arguments.flags.is_bare_central(&arguments.which) {
-        let _ = say!("{}", setup::directions(&pipeline.config)?);
+    let role =
+        config.central.as_ref().map_or("an agent".into(), |central| format!("a collector on {}", central.listen));
+    let (data_dir, directions) =
+        (config.data_dir()?, arguments.flags.is_bare_central(&arguments.which).then(|| setup::directions(&config)));
+    let Arguments { flags, which, .. } = arguments.clone();
+    let agent = Agent::start(config, Box::new(move || flags.config(&which))).await?;
+    tracing::info!("edge-agent {VERSION} is running as {role}, with its data in {}", data_dir.display());
+    if let Some(directions) = directions {
+        let _ = say!("{}", directions?);
     }
-    loop {
-        tokio::select! {
-            () = signals.stop() => break,
-            () = pipeline.drained(), if ends_with_input => break,
-            _ = hangups.recv() => match reload(&mut pipeline, arguments).await {
-                Ok(()) => tracing::info!("reloaded"),
-                Err(error) => tracing::error!("not reloaded, so the old configuration stays: {error:#}"),
-            },
+    let input_ended = async {
+        // In short looks, so that a reload can have the pipeline in between.
+        while tokio::time::timeout(Duration::from_millis(500), agent.pipeline.read().await.drained()).await.is_err() {}
+    };
+    let reloads = async {
+        while hangups.recv().await.is_some() {
+            // It reports its own failure, and is never dropped halfway.
+            let agent = agent.clone();
+            let _ = tokio::spawn(async move { agent.reload().await }).await;
         }
-    }
-    pipeline.stop().await;
-    match pipeline.undelivered() {
+    };
+    tokio::select! { () = signals.stop() => {}, () = input_ended, if ends_with_input => {}, () = reloads => {} }
+    match agent.stop().await {
         0 => tracing::info!("stopped"),
         events => tracing::info!("stopped; {events} events wait in the spool for the next start"),
     }
     Ok(())
-}
-
-async fn reload(pipeline: &mut Pipeline, arguments: &Arguments) -> Result<()> {
-    let (config, cache) = (arguments.flags.config(&arguments.which)?, pipeline.data.plugin_cache());
-    anyhow::ensure!(config.data_dir()? == pipeline.data.path, "`data_dir` has changed, which takes a restart");
-    pipeline.apply(process::blocking(move || Blueprint::prepare(config, &cache)).await?).await
 }

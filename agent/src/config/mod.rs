@@ -1,9 +1,11 @@
 //! The configuration file: reading it, and saying exactly what is wrong with it.
 
 mod explain;
+mod include;
 pub mod places;
 mod reshape;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,8 +14,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, Deserializer};
 
-use crate::settings::Origin;
+use crate::settings::{List, Origin};
 use crate::source::central;
+use crate::source::listener::Listen;
 use crate::wire::tls;
 use crate::{source, spool, store};
 
@@ -28,9 +31,12 @@ pub struct Config {
     data_dir: Option<PathBuf>,
     /// The `host` header of this machine's events; its host name by default.
     host: Option<String>,
+    /// Files with more sources; only the last part of a path may be a pattern. A bad one is skipped and reported.
+    include: List<String>,
     pub tls: tls::Files,
     pub spool: spool::Settings,
     pub central: Option<central::Settings>,
+    pub http: Option<Http>,
     #[serde(rename = "source")]
     pub sources: Vec<source::Settings>,
     #[serde(rename = "store")]
@@ -40,6 +46,18 @@ pub struct Config {
     /// Of the files' text, to tell at a glance which hosts run the same one.
     #[serde(skip)]
     pub hash: String,
+    /// The included files that are left out, and why.
+    #[serde(skip)]
+    pub skipped: BTreeMap<PathBuf, String>,
+}
+
+/// Serves `/metrics`, `/healthz` and the dashboard. Without this table, no port is opened.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "http")]
+pub struct Http {
+    /// `127.0.0.1:4546` by default.
+    pub listen: Option<Listen>,
 }
 
 impl Config {
@@ -51,7 +69,8 @@ impl Config {
     pub fn parse(text: &str, path: &Path, central: bool) -> Result<Config> {
         let mut config: Config = deserialize(text, path)?;
         config.origin = Origin { file: path.to_owned(), line: 0 };
-        config.hash = crate::process::sha256_hex(text.as_bytes())[..12].to_owned();
+        let texts = include::gather(&mut config)?;
+        config.hash = crate::process::sha256_hex((text.to_owned() + &texts).as_bytes())[..12].to_owned();
         config.tls = config.tls.resolved(&config.origin);
         if central {
             config
@@ -74,7 +93,7 @@ impl Config {
         let file = self.origin.file.display();
         ensure!(!self.stores.is_empty(), "{file} has no [[store]]; add one, such as type = \"stdout\"");
         ensure!(
-            !self.sources.is_empty() || self.central.is_some(),
+            !self.sources.is_empty() || self.central.is_some() || !self.include.is_empty(),
             "{file} has no [[source]]; add one, or run with --central"
         );
         let reserved = self.central.iter().map(|central| (Some(central::NAME), &central.origin));

@@ -23,6 +23,11 @@ pub fn user_config_dir() -> Result<PathBuf> {
     Ok(user_dirs()?.config_dir().to_owned())
 }
 
+/// For commands that have no data directory.
+pub fn plugin_cache() -> Option<PathBuf> {
+    Some(user_dirs().ok()?.cache_dir().join("plugins"))
+}
+
 /// The user's file, then the service's.
 pub fn config_candidates(central: bool) -> Vec<PathBuf> {
     let dirs = user_config_dir().ok().into_iter().chain([SYSTEM_CONFIG.into()]);

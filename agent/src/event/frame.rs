@@ -11,11 +11,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use foldhash::fast::RandomState;
-use indexmap::{IndexMap, IndexSet};
-use zstd::bulk::{Compressor, Decompressor};
+use indexmap::IndexMap;
 
 use super::packing::{put_bytes, put_number, take_array, take_bytes, take_number};
-use super::{Attributes, Batch, BatchBuilder, Bodies, Event, Nanos, Shared};
+use super::{Attributes, Batch, BatchBuilder, Bodies, Codec, Event, Nanos, Shared};
 
 /// No frame is larger, before or after compression, which bounds what a sender can inflate.
 pub const MAX_FRAME_SIZE: usize = 32 << 20;
@@ -28,19 +27,9 @@ const MAX_BATCHES: usize = 2 * USUAL_FRAME_SIZE / BATCH_OVERHEAD;
 const VERSION: u8 = 1;
 const FIXED_SIZE: usize = 15;
 const DEAD: u8 = 1;
-const ZSTD_LEVEL: i32 = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Codec {
-    /// For frames that stay on this machine, where a copy costs less than compression.
-    Plain = 0,
-    Zstd = 1,
-}
 
 thread_local! {
-    static COMPRESSOR: RefCell<(Compressor<'static>, Vec<u8>)> =
-        RefCell::new((Compressor::new(ZSTD_LEVEL).expect("a valid level"), Vec::new()));
-    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+    static PAYLOAD: RefCell<Vec<u8>> = RefCell::default();
 }
 
 #[derive(Clone, Debug)]
@@ -86,15 +75,9 @@ impl Frame {
         put_bytes(&mut out, &list_categories(batches));
         let size = match codec {
             Codec::Plain => put_batches(&mut out, batches),
-            Codec::Zstd => COMPRESSOR.with_borrow_mut(|(compressor, payload)| {
-                payload.clear();
+            _ => PAYLOAD.with_borrow_mut(|payload| {
                 let size = put_batches(payload, batches);
-                let start = out.len() as u64;
-                out.reserve_exact(zstd::zstd_safe::compress_bound(size));
-                let mut tail = std::io::Cursor::new(&mut out);
-                tail.set_position(start);
-                compressor.compress_to_buffer(payload, &mut tail).expect("room for the bound");
-                out.shrink_to_fit();
+                codec.compress(payload, &mut out);
                 payload.clear();
                 payload.shrink_to(USUAL_FRAME_SIZE);
                 size
@@ -112,10 +95,14 @@ impl Frame {
         let frame = Frame { bytes, agent };
         ensure!(crc32fast::hash(&frame.bytes[4..]) == frame.checksum(), "wrong frame checksum");
         let (version, codec) = (frame.bytes[4], frame.bytes[5]);
-        ensure!(version == VERSION && codec <= 1, "unknown frame version {version} or codec {codec}");
+        ensure!(
+            version == VERSION && Codec::from_number(codec).is_some(),
+            "unknown frame version {version} or codec {codec}"
+        );
         ensure!(frame.payload_size() <= MAX_FRAME_SIZE, "the frame unpacks to over 32 MiB");
         ensure!(frame.events() <= frame.payload_size() as u64, "the frame miscounts its events");
-        ensure!(frame.categories().next().is_some(), "the frame names no category");
+        let listed: u64 = frame.census().map(|(_, events)| events).sum();
+        ensure!(listed == frame.events() && listed > 0, "the frame miscounts its categories");
         Ok(frame)
     }
 
@@ -144,20 +131,20 @@ impl Frame {
     }
 
     pub fn categories(&self) -> impl Iterator<Item = &[u8]> {
+        self.census().map(|(category, _)| category)
+    }
+
+    /// Each category, and how many events have it.
+    pub fn census(&self) -> impl Iterator<Item = (&[u8], u64)> {
         let mut list = take_bytes(&mut &self.bytes[FIXED_SIZE..]).unwrap_or_default();
-        std::iter::from_fn(move || take_bytes(&mut list))
+        std::iter::from_fn(move || Some((take_bytes(&mut list)?, take_number(&mut list)? as u64)))
     }
 
     pub fn unpack(&self) -> Result<Vec<Batch>> {
         let mut packed = &self.bytes[FIXED_SIZE..];
         take_bytes(&mut packed);
-        let payload: Bytes = if self.bytes[5] == Codec::Plain as u8 {
-            self.bytes.slice_ref(packed)
-        } else {
-            let mut payload = Vec::with_capacity(self.payload_size());
-            DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress_to_buffer(packed, &mut payload))?;
-            payload.into()
-        };
+        let codec = Codec::from_number(self.bytes[5]).context("an unknown codec")?;
+        let payload = codec.decompress(self.bytes.slice_ref(packed), self.payload_size())?;
         let (mut rest, mut batches) = (&payload[..], Vec::new());
         while !rest.is_empty() {
             ensure!(batches.len() < MAX_BATCHES, "the frame holds too many batches");
@@ -172,12 +159,12 @@ impl Frame {
 
     /// Sorts the events into one frame per key, keeping their order. `sort` may shorten a body.
     pub fn partition<K: Hash + Eq>(
-        &self,
+        batches: Vec<Batch>,
         codec: Codec,
         mut sort: impl FnMut(&mut Event) -> Option<K>,
-    ) -> Result<Vec<(K, Frame)>> {
+    ) -> Vec<(K, Frame)> {
         let mut parts = IndexMap::<K, Vec<Batch>, RandomState>::default();
-        for batch in self.unpack()? {
+        for batch in batches {
             let mut builders = IndexMap::<K, BatchBuilder, RandomState>::default();
             for mut event in batch.events() {
                 if let Some(key) = sort(&mut event) {
@@ -188,7 +175,7 @@ impl Frame {
                 parts.entry(key).or_default().push(builder.finish(batch.shared.clone()));
             }
         }
-        Ok(parts.into_iter().map(|(key, part)| (key, Frame::encode(&part, codec, 0))).collect())
+        parts.into_iter().map(|(key, part)| (key, Frame::encode(&part, codec, 0))).collect()
     }
 
     /// Like [`Frame::partition`], but a frame whose categories all sort alike is not unpacked.
@@ -202,7 +189,7 @@ impl Frame {
         if keys.all(|key| key == first) {
             return Ok(first.map(|key| (key, self.clone())).into_iter().collect());
         }
-        self.partition(codec, |event| sort(event.category()))
+        Ok(Frame::partition(self.unpack()?, codec, |event| sort(event.category())))
     }
 }
 
@@ -222,16 +209,23 @@ fn cut(batch: Batch) -> Vec<Batch> {
     pieces
 }
 
+/// Each category, and how many events have it.
 fn list_categories(batches: &[Batch]) -> Vec<u8> {
-    let mut names = IndexSet::<&[u8], RandomState>::default();
+    let mut counts = IndexMap::<&[u8], usize, RandomState>::default();
     for batch in batches {
-        let noted = batch.notes().filter_map(|(_, note)| Attributes(note).category());
-        if noted.map(|name| names.insert(name)).count() < batch.len() {
-            names.insert(&batch.shared.category);
+        let noted = batch
+            .notes()
+            .take_while(|(index, _)| *index < batch.len())
+            .filter_map(|(_, note)| Attributes(note).category());
+        if let rest @ 1.. = batch.len() - noted.map(|name| *counts.entry(name).or_default() += 1).count() {
+            *counts.entry(&batch.shared.category).or_default() += rest;
         }
     }
     let mut list = Vec::new();
-    names.iter().for_each(|name| put_bytes(&mut list, name));
+    for (name, count) in counts {
+        put_bytes(&mut list, name);
+        put_number(&mut list, count);
+    }
     list
 }
 
@@ -283,8 +277,8 @@ mod tests {
     }
 
     #[test]
-    fn both_codecs_give_back_what_went_in() {
-        for codec in [Codec::Plain, Codec::Zstd] {
+    fn all_codecs_give_back_what_went_in() {
+        for codec in [Codec::Plain, Codec::Lz4, Codec::Zstd] {
             let frame = Frame::parse(mixed(codec).bytes, None).unwrap();
             assert_eq!(frame.categories().collect::<Vec<_>>(), [&b"web"[..], b"db"]);
             assert_eq!(texts(&frame.unpack().unwrap()), ["a", "", "b\nc", "d"]);

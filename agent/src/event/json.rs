@@ -12,6 +12,11 @@ pub struct JsonWriter {
 }
 
 impl JsonWriter {
+    pub fn write_line(&mut self, event: &Event, out: &mut Vec<u8>) {
+        self.write(event, out);
+        out.push(b'\n');
+    }
+
     /// A body that is not UTF-8 goes into `body_base64` in place of `body`, so that no byte is lost.
     pub fn write(&mut self, event: &Event, out: &mut Vec<u8>) {
         if !event.note.is_empty() {

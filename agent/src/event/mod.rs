@@ -5,6 +5,7 @@
 
 mod attribute;
 mod bodies;
+mod codec;
 mod frame;
 pub mod json;
 mod packing;
@@ -16,7 +17,8 @@ use bytes::Bytes;
 
 pub use attribute::{Attribute, Attributes};
 pub use bodies::{Bodies, BodiesBuilder};
-pub use frame::{Codec, Frame, MAX_FRAME_SIZE};
+pub use codec::Codec;
+pub use frame::{Frame, MAX_FRAME_SIZE};
 use packing::{put_bytes, put_number, take_bytes, take_number};
 
 /// The most that one event may hold, headers included. It leaves room in a frame for the rest.
@@ -207,10 +209,6 @@ impl BatchBuilder {
     #[inline]
     pub fn push_event(&mut self, event: &Event) {
         self.push(event.body, event.note);
-    }
-
-    pub fn len(&self) -> usize {
-        self.bodies.len()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -43,6 +43,12 @@ impl Family {
         self.series.lock().iter().map(|(values, metric)| (values.clone(), metric.get())).collect()
     }
 
+    /// For gauges whose labels come and go.
+    pub fn replace<'a>(&self, series: impl IntoIterator<Item = (&'a str, u64)>) {
+        let series = series.into_iter().map(|(label, value)| (vec![label.to_owned()], Metric(Arc::new(value.into()))));
+        *self.series.lock() = series.collect();
+    }
+
     pub fn total(&self) -> u64 {
         self.series.lock().values().map(Metric::get).sum()
     }
@@ -64,13 +70,27 @@ families! {
     READ "read_events_total" ["source"] "Events that a source took in.";
     READ_BYTES "read_bytes_total" ["source"] "Bytes that a source took in, before compression.";
     FILTERED "filtered_events_total" ["source"] "Events that interceptors dropped.";
-    ADDED "added_events_total" ["source"] "Events that interceptors added.";
+    ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), replayed ones (replay), and those spooled before the start (earlier run).";
     DELIVERED "delivered_events_total" ["store"] "Events that a top-level store confirmed.";
+    CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";
+    QUEUED "queued_events" ["store"] "Events that wait for a store.";
+    BUFFERED "buffered_events" ["store"] "Events that wait in a buffer store's own spool.";
+    STORE_UP "store_up" ["store"] "Whether a top-level store takes events.";
+    SPOOL_SIZE "spool_bytes" [] "The spool's size on disk.";
+    SPOOL_LIMIT "spool_limit_bytes" [] "The most that the spool may hold.";
+    DISK_FREE "disk_free_bytes" [] "Free space under the data directory.";
+    DISK_SIZE "disk_size_bytes" [] "The size of that disk.";
+    DEAD_WAITING "dead_letters" [] "Dead letters that wait to be replayed or purged.";
+    PROBLEMS "problems" [] "Conditions that status lists.";
+    HOSTS "hosts" ["state"] "Agents that this collector knows, connected or silent.";
+    CERTIFICATE "certificate_expiry_timestamp_seconds" ["whose"] "When this machine's certificate expires (own), and the first of its agents' (agents).";
+    BUILD "build_info" ["version"] "Always 1.";
     DEAD "dead_events_total" [] "Events that became dead letters.";
     LOST "lost_events_total" ["reason"] "Events that will never be delivered.";
     REPEATS_DROPPED "dropped_repeats_total" [] "Events that arrived again and were not stored again.";
     MAYBE_REPEATED "maybe_repeated_events_total" [] "Events that may have been stored twice.";
     SPLIT "split_lines_total" [] "Cuts made in lines longer than max_event_size.";
+    UNTIMED "untimed_events_total" [] "Events in which a timestamp interceptor found no time.";
     GAPS "file_gaps_total" ["source"] "Files that vanished, or were given up, with lines unread.";
     PINNED "pinned_bytes" ["source"] "Size of deleted files that are held open to be finished.";
     REFUSED "refused_connections_total" ["source"] "Connections that were turned away.";

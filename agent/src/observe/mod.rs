@@ -2,6 +2,7 @@
 
 pub mod metrics;
 mod problem;
+mod pulse;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub use problem::{Problem, Report, problems};
+pub use pulse::{busy, longest_busy};
 
 /// Logs a warning, unless ten on the same `topic` were logged in the last ten seconds.
 pub fn warn_rarely(topic: &str, message: impl Display) {

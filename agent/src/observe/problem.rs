@@ -14,7 +14,7 @@ pub struct Report {
     pub subject: String,
     pub cause: String,
     /// Seconds since 1970.
-    pub since: Nanos,
+    pub since: Option<Nanos>,
 }
 
 static CURRENT: Mutex<BTreeMap<u64, Report>> = Mutex::new(BTreeMap::new());
@@ -42,7 +42,7 @@ impl Problem {
         if known.is_some_and(|report| report.cause == cause) {
             return;
         }
-        let since = known.map_or(now() / SECOND, |report| report.since);
+        let since = known.map_or(Some(now() / SECOND), |report| report.since);
         current.insert(self.id, Report { subject: self.subject.clone(), cause: cause.clone(), since });
         drop(current);
         super::warn_rarely(&self.subject, format_args!("{}: {cause}", self.subject));

@@ -1,7 +1,7 @@
 //! A configuration with all that it names loaded and checked, and nothing started.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,55 +24,73 @@ pub struct Blueprint {
 pub struct Source {
     /// A running source with the same one is kept, and only given the new processor.
     pub signature: String,
+    /// The included file that it is from, if it is.
+    pub fragment: Option<PathBuf>,
     pub processor: Processor,
     pub prepared: source::Prepared,
 }
 
 impl Blueprint {
     /// It may take long: a new plugin is compiled into `plugin_cache`.
-    pub fn prepare(config: Config, plugin_cache: &Path) -> Result<Blueprint> {
+    pub fn prepare(mut config: Config, plugin_cache: &Path) -> Result<Blueprint> {
         let site = store::Site {
             host: config.host().to_owned(),
             tls: config.tls.clone(),
             max_backoff: Duration::from_secs(5),
+            plugin_cache: plugin_cache.to_owned(),
+            bucket: None,
+            copies: Vec::new(),
         };
         let (mut routes, mut stores) = (Routes::default(), Vec::new());
         for (name, store) in store::distinct_names(&config.stores).into_iter().zip(&config.stores) {
             routes.0.insert(name.clone(), store.categories.to_vec());
             stores.push((name, store.prepare(&site)?, store.codec()));
         }
-        let codec = if stores.iter().any(|(.., codec)| *codec == Codec::Zstd) { Codec::Zstd } else { Codec::Plain };
+        let codec = stores.iter().map(|(.., codec)| *codec).max().unwrap_or(Codec::Plain);
         let (routes, mut sources) = (Arc::new(routes), BTreeMap::new());
-        let mut add =
-            |name: String, signature: String, prepared: source::Prepared, shared, interceptors, rate_limit| {
-                let chain = Chain::new(&name, interceptors, plugin_cache)?;
-                let processor = Processor { shared, chain, rate_limit, codec, routes: routes.clone() };
-                sources.insert(
-                    name,
-                    Source { signature: format!("{signature} {:?}", prepared.credentials), processor, prepared },
-                );
-                anyhow::Ok(())
+        let source = |name: &str, signature: String, prepared: source::Prepared, shared, interceptors, rate_limit| {
+            let processor = Processor {
+                shared,
+                chain: Chain::new(name, interceptors, plugin_cache)?,
+                rate_limit,
+                codec,
+                routes: routes.clone(),
             };
-        for (name, source) in config.source_names().into_iter().zip(&config.sources) {
-            add(
-                name,
-                source.signature(),
-                source.prepare(&config.tls)?,
-                source.shared(config.host()),
-                &source.interceptors,
-                source.rate_limit,
-            )?;
+            anyhow::Ok(Source {
+                signature: format!("{signature} {:?}", prepared.credentials),
+                fragment: None,
+                processor,
+                prepared,
+            })
+        };
+        let mut skipped = BTreeMap::new();
+        for (name, settings) in config.source_names().into_iter().zip(&config.sources) {
+            let fragment = Some(settings.origin.file.clone()).filter(|file| *file != config.origin.file);
+            let ready = settings.prepare(&config.tls).and_then(|prepared| {
+                source(
+                    &name,
+                    settings.signature(),
+                    prepared,
+                    settings.shared(config.host()),
+                    &settings.interceptors,
+                    settings.rate_limit,
+                )
+            });
+            match (ready, fragment) {
+                (Ok(ready), fragment) => drop(sources.insert(name, Source { fragment, ..ready })),
+                (Err(error), Some(file)) => drop(skipped.insert(file, format!("{error:#}"))),
+                (Err(error), None) => return Err(error),
+            }
         }
+        sources.retain(|_, source| source.fragment.as_ref().is_none_or(|file| !skipped.contains_key(file)));
         if let Some(central) = &config.central {
-            add(
+            let prepared = central.prepare(&config.tls)?;
+            sources.insert(
                 central::NAME.into(),
-                central.signature(),
-                central.prepare(&config.tls)?,
-                Shared::default(),
-                &central.interceptors,
-                None,
-            )?;
+                source(central::NAME, central.signature(), prepared, Shared::default(), &central.interceptors, None)?,
+            );
         }
+        config.skipped.extend(skipped);
         Ok(Blueprint { config, routes, stores, sources })
     }
 }

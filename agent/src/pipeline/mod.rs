@@ -5,32 +5,44 @@
 
 mod blueprint;
 mod data_dir;
+mod dead;
+mod report;
+mod spool_view;
+pub mod status;
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 use crate::delivery::Health;
+use crate::event::{Nanos, now};
+use crate::observe::{Problem, metrics};
 use crate::process::Crew;
-use crate::route::{Destination, Router};
+use crate::route::{Destination, Router, Routes};
 use crate::source::central::hosts::Hosts;
 use crate::source::listener::Bound;
+use crate::source::taildir::FileState;
 use crate::source::{Intake, Post, Progress};
-use crate::store::{self, Yard};
-use crate::wire::Report;
+use crate::store::{self, Buffers, Yard};
 pub use blueprint::Blueprint;
-pub use data_dir::DataDir;
+pub use data_dir::{DataDir, foreign_owner};
+pub use dead::DeadLetters;
+pub use spool_view::SpoolView;
 
 struct RunningSource {
     signature: String,
+    fragment: Option<PathBuf>,
     intake: Intake,
     crew: Crew,
+    inquiries: mpsc::Sender<oneshot::Sender<Vec<FileState>>>,
     _sockets: Vec<Arc<Bound>>,
 }
 
@@ -48,38 +60,73 @@ pub struct Pipeline {
     pub config: Config,
     pub hosts: Arc<Hosts>,
     router: Arc<Mutex<Router>>,
+    buffers: Arc<Mutex<Buffers>>,
     outlet: Outlet,
     sources: BTreeMap<String, RunningSource>,
     once: Option<Arc<Progress>>,
+    pub routes: Arc<Routes>,
+    skipped: Vec<Problem>,
+    whole: bool,
+    started: Nanos,
+    certificate_expires: Option<i64>,
+    _categories: Arc<status::Categories>,
 }
 
 impl Pipeline {
     /// With `once`, sources read what exists and end, and nothing listens.
     pub async fn start(config: Config, once: Option<Arc<Progress>>) -> Result<Pipeline> {
-        let data = DataDir::open(&config)?;
+        let data = DataDir::open(&config.data_dir()?, &config)?;
         let blueprint = Blueprint::prepare(config.clone(), &data.plugin_cache())?;
         let router =
             Arc::new(Mutex::new(Router::open(&data.path.join("routes"), data.spool.clone(), data.dead.clone())?));
+        let buffers = Arc::new(Mutex::new(Buffers::open(&data.path.join("buffers"))?));
+        let categories = status::Categories::count(&data.spool);
         let hosts = Arc::new(Hosts::open(data.path.join("hosts.json")));
-        let mut pipeline =
-            Pipeline { data, config, hosts, router, outlet: Outlet::default(), sources: BTreeMap::new(), once };
+        let mut pipeline = Pipeline {
+            data,
+            config,
+            hosts,
+            router,
+            buffers,
+            outlet: Outlet::default(),
+            sources: BTreeMap::new(),
+            once,
+            routes: Arc::default(),
+            skipped: Vec::new(),
+            whole: false,
+            started: now(),
+            certificate_expires: None,
+            _categories: categories,
+        };
+        metrics::ADDED.with(&["(earlier run)"]).add(pipeline.undelivered());
         pipeline.apply(blueprint).await?;
         Ok(pipeline)
     }
 
-    pub async fn apply(&mut self, Blueprint { config, routes, stores, mut sources }: Blueprint) -> Result<()> {
+    /// If it fails before the old stores are stopped, nothing has changed; else [`Pipeline::is_whole`] says no.
+    pub async fn apply(&mut self, Blueprint { mut config, routes, stores, mut sources }: Blueprint) -> Result<()> {
         sources.retain(|_, source| self.once.is_none() || source.prepared.endpoints.is_empty());
-        // Sockets first: if one cannot be had, nothing has changed yet.
         let mut sockets = HashMap::new();
         for (name, source) in &sources {
-            sockets.insert(
-                name.clone(),
-                source.prepared.endpoints.iter().map(|endpoint| endpoint.bind()).collect::<Result<Vec<_>>>()?,
-            );
+            match (
+                source.prepared.endpoints.iter().map(|endpoint| endpoint.bind()).collect::<Result<Vec<_>>>(),
+                &source.fragment,
+            ) {
+                (Ok(bound), _) => drop(sockets.insert(name.clone(), bound)),
+                (Err(error), Some(file)) => {
+                    drop(config.skipped.insert(file.clone(), format!("{}: {error:#}", file.display())))
+                }
+                (Err(error), None) => return Err(error),
+            }
         }
+        let is_skipped =
+            |fragment: &Option<PathBuf>| fragment.as_ref().is_some_and(|file| config.skipped.contains_key(file));
+        sources.retain(|_, source| !is_skipped(&source.fragment));
 
+        self.whole = false;
+        // The sources of a fragment that has gone bad run on as they were.
         let replaced = |name: &String, running: &mut RunningSource| {
-            sources.get(name).is_none_or(|source| source.signature != running.signature)
+            sources.get(name).map_or(!is_skipped(&running.fragment), |source| source.signature != running.signature)
         };
         let replaced = Vec::from_iter(self.sources.extract_if(.., replaced).map(|(_, running)| running));
         stop_sources(&replaced).await;
@@ -91,48 +138,76 @@ impl Pipeline {
 
         self.data.spool.set_limits(config.spool.limits(&self.data.path, config.central.is_some()));
         self.data.dead.set_limits(config.spool.dead_letter_limits());
-        self.config = config;
-        self.router.lock().adopt(&routes)?;
-        self.start_stores(stores)?;
-        let names = Arc::<[String]>::from_iter(sources.keys().cloned());
+        self.skipped = Vec::from_iter(config.skipped.values().map(|_| Problem::new("include")));
+        self.skipped
+            .iter()
+            .zip(config.skipped.values())
+            .for_each(|(problem, cause)| problem.raise(format_args!("skipped {cause}")));
+        self.certificate_expires = config.tls.identity().ok().map(|identity| identity.expires);
+        (self.config, self.routes) = (config, routes);
+        self.router.lock().adopt(&self.routes)?;
+
+        let names = Arc::<[String]>::from_iter(sources.keys().chain(self.sources.keys()).cloned());
         for (name, source) in sources {
-            if let Some(running) = self.sources.get(&name) {
+            if let Some(running) = self.sources.get_mut(&name) {
                 running.intake.reconfigure(source.processor);
+                running.fragment = source.fragment;
                 continue;
             }
             let (intake, crew) =
                 (Intake::new(&name, source.processor, self.data.spool.clone(), self.data.dead.clone()), Crew::new());
+            let ((inquiries, queue), (once, hosts)) = (mpsc::channel(4), (self.once.clone(), self.hosts.clone()));
             let post = Post {
                 intake: intake.clone(),
                 crew: crew.clone(),
-                once: self.once.clone(),
+                once,
                 sources: names.clone(),
-                hosts: self.hosts.clone(),
+                hosts,
+                inquiries: queue,
             };
+            let (signature, fragment, sockets) =
+                (source.signature, source.fragment, sockets.remove(&name).unwrap_or_default());
             (source.prepared.start)(post)?;
-            let sockets = sockets.remove(&name).unwrap_or_default();
-            self.sources.insert(name, RunningSource { signature: source.signature, intake, crew, _sockets: sockets });
+            self.sources
+                .insert(name, RunningSource { signature, fragment, intake, crew, inquiries, _sockets: sockets });
         }
+        self.start_stores(stores)?;
+        self.whole = true;
         Ok(())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.whole
+    }
+
+    pub fn intakes(&self) -> BTreeMap<String, Intake> {
+        self.sources.iter().map(|(name, source)| (name.clone(), source.intake.clone())).collect()
     }
 
     fn start_stores(&mut self, stores: Vec<(String, store::Prepared, crate::event::Codec)>) -> Result<()> {
         self.outlet = Outlet::default();
-        let (router, hash) = (self.router.clone(), self.config.hash.clone());
+        let reporter = Mutex::new(report::Reporter::new(self));
         let mut yard = Yard {
             data_dir: self.data.path.clone(),
+            spool: self.data.spool.clone(),
             dead: self.data.dead.clone(),
+            buffers: self.buffers.clone(),
+            winding_down: self.outlet.winding_down.clone(),
+            lanes: self.outlet.lanes.clone(),
             epoch: self.data.spool.epoch(),
             crew: self.outlet.stores.clone(),
-            report: Arc::new(move || serde_json::to_string(&report(&router, &hash)).expect("plain data serializes")),
+            report: Arc::new(move || serde_json::to_string(&reporter.lock().report()).expect("plain data serializes")),
             shared: HashMap::new(),
         };
         let mut destinations = BTreeMap::new();
+        self.buffers.lock().begin();
         for (name, start, codec) in stores {
             let store = start(&mut yard)?;
             self.outlet.healths.insert(name.clone(), store.health());
-            destinations.insert(name, Destination { store, codec });
+            destinations
+                .insert(name.clone(), Destination { store, codec, delivered: metrics::DELIVERED.with(&[&name]) });
         }
+        self.buffers.lock().drain_unclaimed(&yard)?;
         self.router.lock().start(destinations, &self.outlet.lanes, &self.outlet.winding_down);
         Ok(())
     }
@@ -150,7 +225,9 @@ impl Pipeline {
 
     /// Events that the slowest store has yet to confirm.
     pub fn undelivered(&self) -> u64 {
-        self.data.spool.head().events.saturating_sub(self.router.lock().confirmed().events)
+        // A frame is in a buffer before it is confirmed here, so in this order none is missed.
+        let spooled = self.router.lock().undelivered();
+        spooled + self.buffers.lock().backlog().iter().map(|backlog| backlog.events).sum::<u64>()
     }
 
     /// Whether waiting would get more delivered.
@@ -172,6 +249,7 @@ impl Pipeline {
         .await;
         self.outlet.stop(Duration::from_millis(500)).await;
         self.router.lock().sync();
+        self.buffers.lock().close();
         self.hosts.save();
         self.data.close();
     }
@@ -197,17 +275,5 @@ impl Outlet {
         let _ = timeout(Duration::from_millis(10), self.lanes.ended()).await;
         self.lanes.stop();
         self.lanes.ended().await;
-    }
-}
-
-fn report(router: &Mutex<Router>, config_hash: &str) -> Report {
-    let problems =
-        crate::observe::problems().into_iter().take(5).map(|problem| format!("{}: {}", problem.subject, problem.cause));
-    Report {
-        version: crate::process::VERSION.into(),
-        config_hash: config_hash.into(),
-        backlog_events: router.lock().backlog().iter().map(|backlog| backlog.events).max().unwrap_or(0),
-        complete_until: None,
-        problems: problems.map(|text| text[..text.floor_char_boundary(600)].to_owned()).collect(),
     }
 }

@@ -30,7 +30,7 @@ macro_rules! bundled {
     };
 }
 
-const BUNDLED: &[(&str, &[u8])] = bundled!("access-log");
+const BUNDLED: &[(&str, &[u8])] = bundled!("access-log", "json", "json-bucket", "redact", "sample");
 const MAX_PLUGIN_SIZE: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

@@ -1,5 +1,6 @@
 //! From the spool to the stores: which store takes what, and how far each has come.
 
+mod bookmark;
 mod dead_end;
 mod lane;
 mod plan;
@@ -10,15 +11,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 use crate::delivery::{Inlet, Store};
 use crate::disk;
 use crate::event::Codec;
+use crate::observe::metrics::{self, Metric};
 use crate::process::Crew;
-use crate::spool::{Position, Spool};
-use lane::{Bookmark, Lane};
+use crate::spool::{Observer, Position, Spool, Stored};
+use bookmark::Bookmark;
+use lane::Lane;
 use plan::{Leg, Plan};
 pub use table::{Categories, Routes};
 
@@ -27,13 +31,13 @@ pub struct Destination {
     pub store: Arc<dyn Store>,
     /// For frames that have to be taken apart.
     pub codec: Codec,
+    pub delivered: Metric,
 }
 
 /// How far behind the spool a store is.
 #[derive(Clone, Debug, Serialize, serde::Deserialize)]
 pub struct Backlog {
     pub store: String,
-    /// Events that it has yet to confirm, or to pass over as another store's.
     pub events: u64,
 }
 
@@ -44,6 +48,27 @@ pub struct Router {
     plan: Plan,
     /// By leg. They outlive the lanes, so the spool keeps its backlog through a reload.
     bookmarks: BTreeMap<u64, Arc<Bookmark>>,
+    tally: Arc<Tally>,
+}
+
+/// Counts what each open leg is owed, as frames are committed.
+#[derive(Default)]
+struct Tally {
+    open_legs: Mutex<Vec<(Leg, Arc<Bookmark>)>>,
+    copies: Metric,
+}
+
+impl Observer for Tally {
+    fn committed(&self, Stored { frame, .. }: &Stored) {
+        let mut total = 0;
+        for (leg, bookmark) in self.open_legs.lock().iter() {
+            let takes = |category| if frame.is_dead() { leg.takes_dead() } else { leg.takes(category) };
+            let events = frame.census().filter(|(category, _)| takes(category)).map(|(_, events)| events).sum();
+            bookmark.owed.fetch_add(events, std::sync::atomic::Ordering::Relaxed);
+            total += events;
+        }
+        self.copies.add(total.saturating_sub(frame.events()));
+    }
 }
 
 impl Router {
@@ -52,7 +77,9 @@ impl Router {
         let mut plan: Plan = disk::load_either(&dir.join("plan"))?.unwrap_or_default();
         plan.clamp(spool.head());
         let dead_end = Arc::new(dead_end::DeadEnd(Inlet::new(dead).into()));
-        let mut router = Router { dir: dir.to_owned(), spool, dead_end, plan, bookmarks: BTreeMap::new() };
+        let tally = Arc::new(Tally { copies: metrics::ADDED.with(&["(routes)"]), ..Tally::default() });
+        spool.observe(Arc::<Tally>::downgrade(&tally));
+        let mut router = Router { dir: dir.to_owned(), spool, dead_end, plan, bookmarks: BTreeMap::new(), tally };
         router.open_bookmarks()?;
         Ok(router)
     }
@@ -65,6 +92,8 @@ impl Router {
                 self.bookmarks.insert(leg.id, Arc::new(bookmark));
             }
         }
+        let open = self.plan.legs.iter().filter(|leg| leg.until.is_none());
+        *self.tally.open_legs.lock() = open.map(|leg| (leg.clone(), self.bookmarks[&leg.id].clone())).collect();
         Ok(())
     }
 
@@ -86,14 +115,12 @@ impl Router {
 
     /// Starts one lane for each store, which works through that store's legs, oldest first.
     pub fn start(&self, destinations: BTreeMap<String, Destination>, crew: &Crew, winding_down: &CancellationToken) {
-        let dead_end = Destination { store: self.dead_end.clone(), codec: Codec::Zstd };
+        let dead_end = Destination { store: self.dead_end.clone(), codec: Codec::Zstd, delivered: Metric::default() };
         let named = destinations.into_iter().map(|(name, destination)| (Some(name), destination));
         for (name, destination) in named.chain([(None, dead_end)]) {
             let legs = self.plan.legs.iter().filter(|leg| leg.store == name);
             let legs = legs.map(|leg| (leg.clone(), self.bookmarks[&leg.id].clone())).collect();
-            crew.spawn_until_stop(
-                Lane::new(name.as_deref(), self.spool.clone(), destination).run(legs, winding_down.clone()),
-            );
+            crew.spawn_until_stop(Lane::new(self.spool.clone(), destination).run(legs, winding_down.clone()));
         }
     }
 
@@ -104,11 +131,16 @@ impl Router {
     pub fn backlog(&self) -> Vec<Backlog> {
         let (head, mut behind) = (self.spool.head(), BTreeMap::<&str, u64>::new());
         for leg in &self.plan.legs {
-            let events = leg.until.unwrap_or(head).events.saturating_sub(self.position(leg).events);
+            let events = self.bookmarks[&leg.id].backlog(leg.until.unwrap_or(head));
             *behind.entry(leg.store.as_deref().unwrap_or(dead_end::NAME)).or_default() += events;
         }
         behind.retain(|store, events| *store != dead_end::NAME || *events > 0);
         behind.into_iter().map(|(store, events)| Backlog { store: store.to_owned(), events }).collect()
+    }
+
+    /// An event that two stores wait for counts twice.
+    pub fn undelivered(&self) -> u64 {
+        self.backlog().iter().map(|backlog| backlog.events).sum()
     }
 
     /// The place before which every store has confirmed all that is its own.
@@ -118,6 +150,6 @@ impl Router {
     }
 
     pub fn sync(&self) {
-        self.bookmarks.values().for_each(|bookmark| bookmark.sync());
+        self.bookmarks.values().for_each(|bookmark| (bookmark.save(), bookmark.sync()).1);
     }
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use super::rate::{Pacer, Rate};
-use crate::event::{Batch, Codec, Frame, Shared, now};
+use crate::event::{Batch, Codec, Frame, Nanos, Shared, now};
 use crate::interceptor::Chain;
 use crate::observe::metrics::{self, Metric};
 use crate::route::Routes;
@@ -25,7 +25,7 @@ pub struct Processor {
 struct Gate {
     shared: Shared,
     routes: Arc<Routes>,
-    intercepts: bool,
+    interceptors: Vec<String>,
     pacer: Pacer,
     /// The last events included dead letters, so the next wait for room there.
     offends: bool,
@@ -39,6 +39,8 @@ struct Core {
     gate: Mutex<Gate>,
     events: Metric,
     bytes: Metric,
+    /// All that existed at this time is read, and newer events wait; `None` while nothing does.
+    behind_since: Mutex<Option<Nanos>>,
 }
 
 #[derive(Clone)]
@@ -50,7 +52,7 @@ impl Gate {
         Gate {
             shared: shared.clone(),
             routes: routes.clone(),
-            intercepts: !chain.is_empty(),
+            interceptors: chain.names.clone(),
             pacer: Pacer::new(*rate_limit),
             offends: false,
         }
@@ -69,6 +71,7 @@ impl Intake {
             gate,
             events,
             bytes,
+            behind_since: Mutex::new(None),
         }))
     }
 
@@ -89,8 +92,22 @@ impl Intake {
         &self.0.dead
     }
 
+    pub fn behind_since(&self) -> Option<Nanos> {
+        *self.0.behind_since.lock()
+    }
+
+    /// `since` counts only if it was not behind already.
+    pub fn set_behind(&self, since: Option<Nanos>) {
+        let mut behind_since = self.0.behind_since.lock();
+        *behind_since = since.and(behind_since.or(since));
+    }
+
+    pub fn interceptor_names(&self) -> Vec<String> {
+        self.0.gate.lock().interceptors.clone()
+    }
+
     pub fn intercepts(&self) -> bool {
-        self.0.gate.lock().intercepts
+        !self.0.gate.lock().interceptors.is_empty()
     }
 
     /// What events that are read now start with.
@@ -112,6 +129,18 @@ impl Intake {
         self.0.spool.room().await;
     }
 
+    /// Why the source may not read now, if it may not.
+    pub fn pause(&self) -> Option<&'static str> {
+        let gate = self.0.gate.lock();
+        let reasons = [
+            (self.0.spool.full_for().is_some(), "the spool is full"),
+            (gate.offends && self.0.dead.full_for().is_some(), "it makes dead letters, and those are full"),
+            (gate.pacer.not_before > Instant::now() && gate.pacer.rate.is_some(), "rate_limit"),
+            (gate.pacer.not_before > Instant::now(), "a plugin fails on everything"),
+        ];
+        reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    }
+
     pub async fn rested(&self) {
         let not_before = self.0.gate.lock().pacer.not_before;
         if not_before > Instant::now() {
@@ -131,15 +160,14 @@ impl Intake {
         frames.iter().any(|frame| frame.is_dead() || !frame.categories().all(|category| routes.has_route(category)))
     }
 
-    /// Runs `work` on the interceptors and the codec. It may compute for long.
-    pub fn with_processor<T>(&self, work: impl FnOnce(&mut Processor) -> T) -> T {
-        work(&mut self.0.processor.lock())
-    }
-
-    /// The frames that the batches become, from the interceptor at `first` on. Dead letters go
+    /// The frames that the batches become, from the interceptor that `first` picks. Dead letters go
     /// into the same commit as the rest, so that a crash neither loses nor repeats them.
-    pub fn process(&self, batches: Vec<Batch>, first: usize) -> Vec<Frame> {
-        let (result, codec) = self.with_processor(|processor| (processor.chain.run(batches, first), processor.codec));
+    pub fn process(&self, batches: Vec<Batch>, first: impl FnOnce(&Chain) -> usize) -> Vec<Frame> {
+        let (result, codec) = {
+            let (mut processor, _busy) = (self.0.processor.lock(), crate::observe::busy("running interceptors"));
+            let first = first(&processor.chain);
+            (processor.chain.run(batches, first), processor.codec)
+        };
         self.0.gate.lock().pacer.rest(result.rest);
         let mut frames = Frame::pack(result.passed, codec);
         frames.extend(Frame::pack_dead(result.dead));
@@ -152,7 +180,7 @@ impl Intake {
             .iter()
             .fold((0, 0), |(events, bytes), batch| (events + batch.len(), bytes + batch.bodies.data().len()));
         self.count(events as u64, bytes as u64);
-        let frames = self.process(batches, 0);
+        let frames = self.process(batches, |_| 0);
         if events > 0 {
             let offends = self.offends(&frames);
             self.0.gate.lock().offends = offends;

@@ -129,10 +129,6 @@ impl Drop for Bound {
 }
 
 impl Endpoint {
-    pub fn unix(path: PathBuf) -> Endpoint {
-        Endpoint { place: Place::Unix(path), datagrams: false }
-    }
-
     pub fn is_unix(&self) -> bool {
         matches!(self.place, Place::Unix(_))
     }

@@ -10,7 +10,7 @@ mod files;
 mod funnel;
 mod intake;
 mod journald;
-mod lines;
+pub mod lines;
 pub mod listener;
 mod netcat;
 mod rate;
@@ -28,6 +28,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::event::{AGENT_HEADER, Attribute, HOST_HEADER, Shared};
 use crate::interceptor;
@@ -100,6 +101,8 @@ pub struct Post {
     /// The names of all sources, so that this one can take over what a renamed one left.
     pub sources: Arc<[String]>,
     pub hosts: Arc<central::hosts::Hosts>,
+    /// Requests for the state of its files. A source that has none drops it.
+    pub inquiries: mpsc::Receiver<oneshot::Sender<Vec<taildir::FileState>>>,
 }
 
 /// How far the sources of a `--once` run have come.

@@ -17,7 +17,7 @@ mod writer;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -110,6 +110,11 @@ pub struct Entry {
 /// Resolves once an entry, and every entry before it, is on disk; fails if the spool closed first.
 pub type Synced = oneshot::Receiver<()>;
 
+/// Is shown each frame as it is committed. It must be quick, and must not call the spool.
+pub trait Observer: Send + Sync {
+    fn committed(&self, stored: &Stored);
+}
+
 #[derive(Clone, Copy)]
 struct Segment {
     first_seq: u64,
@@ -135,6 +140,9 @@ struct State {
     /// Losses before this are counted already, by whichever reader met them first.
     counted: Position,
     cursors: BTreeMap<Bytes, Bytes>,
+    observers: Vec<Weak<dyn Observer>>,
+    /// The segment being written should be ended, so that it can go too.
+    seal: bool,
     full_since: Option<Instant>,
     writing_since: Option<Instant>,
     /// Something other than the queue needs the writer.
@@ -264,6 +272,20 @@ impl Spool {
         Reader::new(self.0.clone(), from)
     }
 
+    /// Shows `observer` every frame from the returned position on, for as long as it lives.
+    pub fn observe(&self, observer: Weak<dyn Observer>) -> Position {
+        let mut state = self.0.state.lock();
+        state.observers.retain(|observer| observer.strong_count() > 0);
+        state.observers.push(observer);
+        state.head
+    }
+
+    /// Frees all that is released now, and not only once its segment is full.
+    pub fn compact(&self) -> Synced {
+        self.0.state.lock().seal = true;
+        self.flush()
+    }
+
     /// Commits what is queued and waits for the writer to end.
     pub fn close(&self) {
         self.0.state.lock().closing = true;
@@ -287,6 +309,11 @@ impl State {
     /// With no reader, as between two configurations, nothing is released.
     fn released_seq(&self) -> u64 {
         self.readers.values().map(|reader| reader.released_seq).min().unwrap_or(self.floor_seq)
+    }
+
+    fn readers_keep_up(&self) -> bool {
+        let in_memory = self.recent.front().map_or(self.head, |oldest| oldest.at);
+        self.readers.values().all(|reader| reader.next >= in_memory)
     }
 
     fn trim_recent(&mut self) {

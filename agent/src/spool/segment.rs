@@ -1,7 +1,6 @@
 //! A segment file: commits, each a record that describes it followed by its frames.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -94,8 +93,7 @@ impl Scanner {
         let (mut at, mut offset, mut frames) = (commit.first, *start, Vec::new());
         for listed in &commit.frames {
             if at.seq >= from_seq && offset + u64::from(listed.size) <= end {
-                let mut bytes = vec![0; listed.size as usize];
-                self.file.read_exact_at(&mut bytes, offset)?;
+                let bytes = disk::read_at(&self.file, offset, listed.size as usize)?;
                 if let Ok(frame) = Frame::parse(bytes.into(), listed.agent.clone())
                     && frame.checksum() == listed.checksum
                 {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
@@ -120,6 +120,7 @@ impl Writer {
         for frame in frames {
             let stored = Stored { epoch: commit.epoch, at: state.head, committed: commit.time, frame };
             state.head = stored.end();
+            state.observers.iter().filter_map(Weak::upgrade).for_each(|observer| observer.committed(&stored));
             state.recent_bytes += stored.frame.bytes().len();
             state.recent.push_back(stored);
         }
@@ -137,6 +138,7 @@ impl Writer {
     }
 
     fn write(&mut self, commit: &mut Commit, frames: &[Frame]) -> io::Result<u64> {
+        let _busy = observe::busy("writing the spool");
         if self.active.is_none() {
             self.active = Some(self.begin_segment(commit.first.seq)?);
         }
@@ -149,6 +151,10 @@ impl Writer {
         let size = slices.iter().map(|slice| slice.len() as u64).sum();
         disk::write_all(file, &mut slices)?;
         file.sync_data()?;
+        // Readers that keep up get these frames from memory.
+        if self.core.state.lock().readers_keep_up() {
+            disk::uncache(file, segment.size..segment.size + size);
+        }
         Ok(size)
     }
 
@@ -206,7 +212,7 @@ impl Writer {
         let short_of_disk = self.short_of_disk().is_some();
         let mut state = self.core.state.lock();
         let all_released = state.released_seq() >= state.head.seq;
-        if closing || (short_of_disk && all_released) {
+        if closing || (all_released && (short_of_disk || std::mem::take(&mut state.seal))) {
             self.active = None;
         }
         let sealed = state.segments.len() - usize::from(self.active.is_some());

@@ -34,11 +34,11 @@ pub struct Settings {
 impl Settings {
     pub fn prepare(&self, policy: Policy, codec: Codec, site: &Site) -> anyhow::Result<Prepared> {
         anyhow::ensure!(
-            self.stores.len() <= Choices::BITS as usize,
-            "`stores` lists more than 64; nest them in groups"
+            (1..=Choices::BITS as usize).contains(&self.stores.len()),
+            "`stores` lists 1 to 64; for more, nest groups"
         );
         let site = Site { max_backoff: self.max_backoff.map_or(site.max_backoff, |period| period.0), ..site.clone() };
-        let children = super::prepare_children(&self.stores, &site)?;
+        let children = self.stores.iter().map(|store| store.prepare(&site)).collect::<anyhow::Result<_>>()?;
         let categories = Vec::from_iter(self.stores.iter().map(|store| store.categories.to_vec()));
         Ok(Box::new(move |yard| {
             let children = categories.into_iter().zip(super::start_children(children, yard)?);

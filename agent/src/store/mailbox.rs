@@ -52,7 +52,11 @@ pub fn open(name: &str) -> (Arc<dyn Store>, Mailbox) {
     let (sender, deliveries) = mpsc::unbounded_channel();
     let (report, health) = watch::channel(true);
     let condition = Condition { health: report, problem: Problem::new(format!("store {name}")) };
-    (Arc::new(Slot { deliveries: sender, health }), Mailbox { deliveries, condition })
+    (slot(sender, health), Mailbox { deliveries, condition })
+}
+
+pub fn slot(deliveries: mpsc::UnboundedSender<Delivery>, health: Health) -> Arc<dyn Store> {
+    Arc::new(Slot { deliveries, health })
 }
 
 impl Store for Slot {

@@ -3,6 +3,8 @@
 //! Stores come to life in two steps. Preparing checks and loads all that can be wrong, and
 //! touches nothing, so `validate` and a reload can stop there. Starting sets them to work.
 
+mod bucket;
+mod buffer;
 mod compose;
 mod console;
 mod file;
@@ -17,8 +19,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio_util::sync::CancellationToken;
 
 use crate::delivery::Store;
 use crate::event::Codec;
@@ -26,6 +30,7 @@ use crate::process::Crew;
 use crate::settings::{List, Origin};
 use crate::spool::Spool;
 use crate::wire::tls;
+pub use buffer::Buffers;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -57,6 +62,10 @@ pub enum Kind {
     RoundRobin(group::Settings),
     /// Gives every child a copy.
     Multi(multi::Settings),
+    /// Sorts events into numbered buckets by a key.
+    Bucket(Box<bucket::Settings>),
+    /// Puts a spool of its own in front of a store, so that the store's outage holds up nothing else.
+    Buffer(buffer::Settings),
     /// Writes each body and a newline to standard output.
     Stdout(console::Stdout),
     /// Writes each event, with its category and headers, to the agent's own log.
@@ -71,12 +80,22 @@ pub struct Site {
     pub host: String,
     pub tls: tls::Files,
     pub max_backoff: Duration,
+    pub plugin_cache: PathBuf,
+    /// Set below a `bucket` store.
+    pub bucket: Option<u32>,
+    /// The names of the `multi` children on the way here. Their siblings get the same events.
+    pub copies: Vec<String>,
 }
 
 /// What the stores of one configuration share while they run.
 pub struct Yard {
     pub data_dir: PathBuf,
+    pub spool: Spool,
     pub dead: Spool,
+    pub buffers: Arc<Mutex<Buffers>>,
+    /// Tells what feeds a store to send no more, before `crew` stops.
+    pub winding_down: CancellationToken,
+    pub lanes: Crew,
     /// The epoch of the spool that feeds these stores.
     pub epoch: u64,
     pub crew: Crew,
@@ -102,6 +121,8 @@ impl Settings {
             Kind::Failover(_) => joined("failover"),
             Kind::RoundRobin(_) => joined("round_robin"),
             Kind::Multi(_) => joined("multi"),
+            Kind::Bucket(_) => joined("bucket"),
+            Kind::Buffer(_) => joined("buffer"),
             Kind::Stdout(_) => "stdout".into(),
             Kind::Logger(_) => "logger".into(),
             Kind::Null(_) => "null".into(),
@@ -112,6 +133,8 @@ impl Settings {
         match &self.kind {
             Kind::Failover(group) | Kind::RoundRobin(group) => &group.stores,
             Kind::Multi(multi) => &multi.stores,
+            Kind::Bucket(bucket) => bucket.children(),
+            Kind::Buffer(buffer) => std::slice::from_ref(&buffer.store),
             _ => &[],
         }
     }
@@ -121,14 +144,26 @@ impl Settings {
         std::iter::once(self).chain(self.children().iter().flat_map(Settings::family)).collect()
     }
 
+    /// Whether one running store cannot serve all buckets.
+    fn differs_by_bucket(&self) -> bool {
+        self.family().iter().any(|store| match &store.kind {
+            Kind::Network(network) => network.address.host.contains("{bucket}"),
+            Kind::Buffer(_) => true,
+            _ => false,
+        })
+    }
+
     pub fn prints(&self) -> bool {
         self.family().iter().any(|store| matches!(store.kind, Kind::Stdout(_)))
     }
 
     /// Frames are compressed only where they cross a network.
     pub fn codec(&self) -> Codec {
-        let remote = self.family().iter().any(|store| matches!(store.kind, Kind::Network(_)));
-        if remote { Codec::Zstd } else { Codec::Plain }
+        let codecs = self.family().into_iter().filter_map(|store| match &store.kind {
+            Kind::Network(network) => Some(network.compression),
+            _ => None,
+        });
+        codecs.max().unwrap_or(Codec::Plain)
     }
 
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
@@ -138,6 +173,8 @@ impl Settings {
             Kind::Failover(group) => group.prepare(group::Policy::Failover, self.codec(), site),
             Kind::RoundRobin(group) => group.prepare(group::Policy::RoundRobin, self.codec(), site),
             Kind::Multi(multi) => multi.prepare(self.codec(), site),
+            Kind::Bucket(bucket) => bucket.prepare(self.codec(), &self.origin, site),
+            Kind::Buffer(buffer) => buffer.prepare(self.name(), &self.origin, site),
             Kind::Stdout(_) => Ok(console::stdout()),
             Kind::Logger(logger) => Ok(logger.prepare()),
             Kind::Null(_) => Ok(Box::new(|_| Ok(Arc::new(console::Null {})))),
@@ -168,11 +205,6 @@ pub fn check_overlaps(stores: &[Settings]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn prepare_children(stores: &[Settings], site: &Site) -> Result<Vec<Prepared>> {
-    ensure!(!stores.is_empty(), "`stores` is empty; list at least one");
-    stores.iter().map(|store| store.prepare(site)).collect()
 }
 
 fn start_children(children: Vec<Prepared>, yard: &mut Yard) -> Result<Vec<Arc<dyn Store>>> {

@@ -54,9 +54,18 @@ struct Multi {
 
 impl Settings {
     pub fn prepare(&self, codec: Codec, site: &Site) -> anyhow::Result<Prepared> {
-        let (prepared, success) = (super::prepare_children(&self.stores, site)?, self.success);
+        anyhow::ensure!(!self.stores.is_empty(), "`stores` is empty; list at least one");
+        let (names, success) = (super::distinct_names(&self.stores), self.success);
+        let below =
+            |name: &String| Site { copies: [&site.copies[..], std::slice::from_ref(name)].concat(), ..site.clone() };
+        let prepared = self
+            .stores
+            .iter()
+            .zip(&names)
+            .map(|(store, name)| store.prepare(&below(name)))
+            .collect::<anyhow::Result<_>>()?;
         let categories = self.stores.iter().map(|store| store.categories.to_vec());
-        let labels = Vec::from_iter(super::distinct_names(&self.stores).into_iter().zip(categories));
+        let labels = Vec::from_iter(names.into_iter().zip(categories));
         Ok(Box::new(move |yard| {
             let stores = super::start_children(prepared, yard)?;
             let needed = if success == Success::All { stores.len() } else { 1 };

@@ -27,7 +27,7 @@ pub const SMALL_FRAME: usize = 16 << 10;
 /// How many bytes of small frames may be unacknowledged.
 pub const ALLOWANCE: usize = 64 << 10;
 /// How often a sender reports, which also shows that an idle connection is alive.
-pub const REPORT_EVERY: Duration = Duration::from_secs(15);
+pub const REPORT_EVERY: Duration = Duration::from_secs(5);
 /// The most that a message holds besides its frame.
 const MAX_HEAD: usize = 64 << 10;
 

@@ -26,7 +26,8 @@ pub fn mask_client(line: &[u8], out: &mut Vec<u8>) {
 }
 
 fn mask_v4(field: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let (address, port) = field.split_at(field.iter().position(|byte| !matches!(byte, b'0'..=b'9' | b'.')).unwrap_or(field.len()));
+    let (address, port) =
+        field.split_at(field.iter().position(|byte| !matches!(byte, b'0'..=b'9' | b'.')).unwrap_or(field.len()));
     let mut octets = address.split(|byte| *byte == b'.');
     let last = octets.nth(3).filter(|last| (1..=3).contains(&last.len()))?;
     (octets.next().is_none() && matches!(port, [] | [b':', ..])).then(|| {
@@ -38,7 +39,8 @@ fn mask_v4(field: &[u8], out: &mut Vec<u8>) -> Option<()> {
 
 fn mask_v6(field: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let bare = field.strip_prefix(b"[").unwrap_or(field);
-    let (address, after) = bare.split_at(bare.iter().position(|byte| matches!(byte, b']' | b'%')).unwrap_or(bare.len()));
+    let (address, after) =
+        bare.split_at(bare.iter().position(|byte| matches!(byte, b']' | b'%')).unwrap_or(bare.len()));
     let address: Ipv6Addr = str::from_utf8(address).ok()?.parse().ok()?;
     out.extend_from_slice(&field[..field.len() - bare.len()]);
     write!(out, "{}", Ipv6Addr::from_bits(address.to_bits() >> 80 << 80)).ok()?;

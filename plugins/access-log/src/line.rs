@@ -67,7 +67,8 @@ struct Fields<'a> {
 
 /// A dash is how these logs say "nothing".
 fn text(field: &[u8]) -> Text<'_> {
-    let text = (!matches!(field, b"" | b"-")).then(|| str::from_utf8(field).map_or_else(|_| String::from_utf8_lossy(field), Cow::Borrowed))?;
+    let text = (!matches!(field, b"" | b"-"))
+        .then(|| str::from_utf8(field).map_or_else(|_| String::from_utf8_lossy(field), Cow::Borrowed))?;
     Some(if memchr(b'\\', field).is_some() { text.replace("\\\"", "\"").replace("\\\\", "\\").into() } else { text })
 }
 
@@ -101,13 +102,17 @@ fn parse(line: &[u8]) -> Option<Fields<'_>> {
     };
     let (method, target) = split(request, b' ');
     match memchr::memrchr(b' ', target) {
-        Some(space) => (fields.method, fields.path, fields.protocol) = (text(method), text(&target[..space]), text(&target[space + 1..])),
+        Some(space) => {
+            (fields.method, fields.path, fields.protocol) =
+                (text(method), text(&target[..space]), text(&target[space + 1..]))
+        }
         None => fields.request = text(request),
     }
     Some(fields)
 }
 
 pub fn write_json(line: &[u8], out: &mut Vec<u8>) {
-    let fields = parse(line).unwrap_or_else(|| Fields { message: Some(String::from_utf8_lossy(line)), ..Fields::default() });
+    let fields =
+        parse(line).unwrap_or_else(|| Fields { message: Some(String::from_utf8_lossy(line)), ..Fields::default() });
     serde_json::to_writer(out, &fields).expect("writing into memory does not fail");
 }

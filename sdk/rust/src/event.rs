@@ -26,7 +26,10 @@ pub(crate) fn events(batch: &Batch) -> impl Iterator<Item = Event<'_>> {
 }
 
 /// Each change with its name and value.
-pub(crate) fn spell<'a>(changes: &'a [Change], mut text: &'a [u8]) -> impl Iterator<Item = (&'a Change, &'a [u8], &'a [u8])> {
+pub(crate) fn spell<'a>(
+    changes: &'a [Change],
+    mut text: &'a [u8],
+) -> impl Iterator<Item = (&'a Change, &'a [u8], &'a [u8])> {
     changes.iter().map(move |change| {
         let (name, rest) = text.split_at(change.name_size as usize);
         let (value, rest) = rest.split_at(change.value_size as usize);
@@ -65,11 +68,13 @@ impl<'a> Event<'a> {
         let is_header = |change: &Change| matches!(change.kind, ChangeKind::Header | ChangeKind::NoHeader);
         let (changes, text) = (self.changes, self.text);
         let own = move || spell(changes, text).filter(move |(change, ..)| is_header(change));
-        let shared = self.batch.headers.iter().filter(move |(name, _)| own().all(|(_, other, _)| other != name.as_bytes()));
+        let shared =
+            self.batch.headers.iter().filter(move |(name, _)| own().all(|(_, other, _)| other != name.as_bytes()));
         let latest = own().enumerate().filter(move |(at, (change, name, _))| {
             change.kind == ChangeKind::Header && own().skip(at + 1).all(|(_, other, _)| other != *name)
         });
-        let latest = latest.map(|(_, (_, name, value))| (String::from_utf8_lossy(name), String::from_utf8_lossy(value)));
+        let latest =
+            latest.map(|(_, (_, name, value))| (String::from_utf8_lossy(name), String::from_utf8_lossy(value)));
         shared.map(|(name, value)| (name.into(), value.into())).chain(latest)
     }
 

@@ -65,6 +65,11 @@ pub fn process<State>(
     out.finish()
 }
 
-pub fn assign<State>(mut function: impl FnMut(&mut State, Event, u32) -> u32, state: &mut State, batch: &Batch, buckets: u32) -> Vec<u32> {
+pub fn assign<State>(
+    mut function: impl FnMut(&mut State, Event, u32) -> u32,
+    state: &mut State,
+    batch: &Batch,
+    buckets: u32,
+) -> Vec<u32> {
     events(batch).map(|event| function(state, event, buckets)).collect()
 }

@@ -69,7 +69,7 @@ macro_rules! interceptor {
                 }
             }
             #[cfg(target_family = "wasm")]
-            $crate::glue::interceptor::export_interceptor!(Plugin with_types_in $crate::glue::interceptor);
+    $crate::glue::interceptor::export_interceptor!(Plugin with_types_in $crate::glue::interceptor);
         };
     };
 }
@@ -91,7 +91,7 @@ macro_rules! bucketer {
                 }
             }
             #[cfg(target_family = "wasm")]
-            $crate::glue::bucketer::export_bucketer!(Plugin with_types_in $crate::glue::bucketer);
+    $crate::glue::bucketer::export_bucketer!(Plugin with_types_in $crate::glue::bucketer);
         };
     };
 }

@@ -62,7 +62,8 @@ impl<'a> Output<'a> {
 
     #[cold]
     fn copy_kept(&mut self) {
-        let (ends, bodies) = (&self.input.ends[..self.current as usize + usize::from(self.kept)], &mut self.output.bodies);
+        let (ends, bodies) =
+            (&self.input.ends[..self.current as usize + usize::from(self.kept)], &mut self.output.bodies);
         bodies.data.reserve(self.input.data.len());
         bodies.data.extend_from_slice(&self.input.data[..ends.last().map_or(0, |end| *end as usize + 1)]);
         bodies.ends.extend_from_slice(ends);

@@ -61,7 +61,8 @@ pub fn run<State>(
         let (first, batch) = (results.len(), Batch { bodies: output.bodies, ..record.batch() });
         results.extend(events(&batch).map(|event| Record { body: event.body().to_vec(), ..record.clone() }));
         for (change, name, value) in spell(&output.changes.entries, &output.changes.text) {
-            let (result, text) = (&mut results[first + change.event as usize], |bytes| String::from_utf8_lossy(bytes).into_owned());
+            let (result, text) =
+                (&mut results[first + change.event as usize], |bytes| String::from_utf8_lossy(bytes).into_owned());
             match change.kind {
                 ChangeKind::Category => result.category = text(value),
                 ChangeKind::Timestamp => result.timestamp = i64::from_le_bytes(value.try_into()?),
@@ -74,6 +75,11 @@ pub fn run<State>(
 }
 
 /// The bucket that a bucketer gives an event.
-pub fn bucket<State>(function: impl FnMut(&mut State, Event, u32) -> u32, state: &mut State, record: impl Into<Record>, buckets: u32) -> u32 {
+pub fn bucket<State>(
+    function: impl FnMut(&mut State, Event, u32) -> u32,
+    state: &mut State,
+    record: impl Into<Record>,
+    buckets: u32,
+) -> u32 {
     glue::assign(function, state, &record.into().batch(), buckets)[0]
 }

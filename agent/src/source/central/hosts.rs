@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use crate::event::{SECOND, now};
 use crate::observe::{inert, warn_rarely};
-use crate::wire::Report;
 use crate::wire::tls::Identity;
+use crate::wire::{REPORT_EVERY, Report};
 
 /// Past this many, the longest silent is forgotten.
 const MAX_HOSTS: usize = 50_000;
@@ -46,10 +48,27 @@ struct Entry {
     visits: u64,
 }
 
+impl Entry {
+    /// A host that lost its power closes no connection, and only stops reporting.
+    fn is_connected(&self) -> bool {
+        let recent = now() / SECOND - self.host.last_contact <= 3 * REPORT_EVERY.as_secs() as i64;
+        self.connections > 0 && self.host.refused.is_none() && recent
+    }
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    pub connected: u64,
+    pub silent: u64,
+    /// Of the connected ones' certificates.
+    pub first_expiry: Option<i64>,
+}
+
 pub struct Hosts {
     path: PathBuf,
     /// By name and host, since several machines may share a certificate.
     entries: Mutex<BTreeMap<(String, String), Arc<Mutex<Entry>>>>,
+    contact: tokio::sync::Notify,
 }
 
 impl Hosts {
@@ -60,7 +79,19 @@ impl Hosts {
         let entries = saved.into_iter().map(|host| {
             ((host.name.clone(), host.host.clone()), Arc::new(Mutex::new(Entry { host, ..Entry::default() })))
         });
-        Hosts { path, entries: Mutex::new(entries.collect()) }
+        Hosts { path, entries: Mutex::new(entries.collect()), contact: tokio::sync::Notify::new() }
+    }
+
+    /// Saves soon after an agent connects, and now and then while any is connected.
+    pub async fn keep_saved(self: Arc<Hosts>) {
+        loop {
+            let connected = self.entries.lock().values().any(|entry| entry.lock().connections > 0);
+            tokio::select! { () = self.contact.notified() => {}, () = sleep(Duration::from_secs(60)), if connected => {} }
+            sleep(Duration::from_secs(1)).await;
+            let (hosts, began) = (self.clone(), std::time::Instant::now());
+            crate::process::blocking(move || hosts.save()).await;
+            sleep(began.elapsed() * 100).await;
+        }
     }
 
     pub fn save(&self) {
@@ -75,11 +106,18 @@ impl Hosts {
     }
 
     pub fn list(&self) -> Vec<Host> {
-        let shown = |entry: &Entry| Host {
-            connected: entry.connections > 0 && entry.host.refused.is_none(),
-            ..entry.host.clone()
-        };
+        let shown = |entry: &Entry| Host { connected: entry.is_connected(), ..entry.host.clone() };
         self.entries.lock().values().map(|entry| shown(&entry.lock())).collect()
+    }
+
+    pub fn summary(&self) -> Fleet {
+        let mut fleet = Fleet::default();
+        for entry in self.entries.lock().values().map(|entry| entry.lock()) {
+            *if entry.is_connected() { &mut fleet.connected } else { &mut fleet.silent } += 1;
+            let expires = entry.host.certificate_expires.filter(|_| entry.is_connected());
+            fleet.first_expiry = fleet.first_expiry.into_iter().chain(expires).min();
+        }
+        fleet
     }
 
     pub fn visit(&self, identity: Option<&Identity>, host: &str, address: Option<IpAddr>) -> Visit {
@@ -109,6 +147,7 @@ impl Hosts {
                 entries.iter().min_by_key(|(_, entry)| entry.lock().host.last_contact).map(|(key, _)| key.clone());
             silent.and_then(|key| entries.remove(&key));
         }
+        self.contact.notify_one();
         Visit(Standing { entry, number })
     }
 }

@@ -83,6 +83,7 @@ impl Settings {
         let (endpoint, deny) = (self.origin.blame(self.listen.stream_endpoint(&self.origin))?, self.deny.to_vec());
         let endpoints = vec![endpoint.clone()];
         let prepared = Prepared::new(move |post| {
+            post.crew.spawn_until_stop(post.hosts.clone().keep_saved());
             let collector = Arc::new(Collector {
                 inlet: Mutex::new(Inlet::new(post.intake.spool().clone())),
                 intake: post.intake,

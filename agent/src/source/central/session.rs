@@ -139,7 +139,7 @@ impl Session {
                 () = sleep_until(ticked + if we_owe || it_owes { TICK } else { 2 * TICK }) => {
                     ticked = Instant::now();
                     let silence = self.link.heard.max(waiting_since).elapsed();
-                    ensure!(silence < if it_owes { PATIENCE } else { 4 * REPORT_EVERY }, "it has been silent for {} s", silence.as_secs());
+                    ensure!(silence < if it_owes { PATIENCE } else { 6 * REPORT_EVERY }, "it has been silent for {} s", silence.as_secs());
                     self.collector.unavailable().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
                     if we_owe || it_owes || self.link.is_mid_message() {
                         self.link.queue(&FromCollector::Alive);
@@ -246,7 +246,7 @@ async fn admit(
         let _turn = collector.interceptors.lock().await;
         intake.rested().await;
         let (intake, frame) = (intake.clone(), frames.remove(0));
-        frames = crate::process::blocking(move || frame.unpack().map(|batches| intake.process(batches, 0))).await?;
+        frames = crate::process::blocking(move || frame.unpack().map(|batches| intake.process(batches, |_| 0))).await?;
     }
     if intake.offends(&frames) {
         let reason =

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::SeekFrom;
 
 use super::WINDOW;
@@ -55,13 +54,7 @@ impl Content {
         if let Some(packed) = &mut self.packed {
             return packed.read(&self.file, offset, size);
         }
-        let mut bytes = Vec::with_capacity(size);
-        while let at = offset + bytes.len() as u64
-            && bytes.len() < size
-            && rustix::io::pread(&self.file, spare_capacity(&mut bytes), at)? > 0
-        {}
-        bytes.truncate(size);
-        Ok(bytes)
+        crate::disk::read_at(&self.file, offset, size)
     }
 
     /// The size of the contents. For an archive it is a hint: gzip notes only the low 32 bits of

@@ -74,7 +74,9 @@ impl Survey {
             let unchanged = found.stamp == progress.stamp && trail.presence != Presence::Overwritten;
             trail.changed |= found.location != trail.location || retired != progress.retired;
             let from_home = |base: &rotation::Base| base.convincing && base.name == file_name(&stream.home);
-            let anew = progress.print.known() == 0 && !progress.retired && (!retired || rotation::bases(found.file_name()).iter().any(from_home));
+            let anew = progress.print.known() == 0
+                && !progress.retired
+                && (!retired || rotation::bases(found.file_name()).iter().any(from_home));
             if retired && !progress.retired {
                 trail.active = self.now;
             }
@@ -119,7 +121,9 @@ impl Survey {
                     (progress.unread || stamp != progress.stamp, stamp, true);
                 trail.presence = Presence::Deleted;
                 // Its head must be known, or an archive made of it would pass for news.
-                if trail.progress.unread && let Err(error) = trail.verify() {
+                if trail.progress.unread
+                    && let Err(error) = trail.verify()
+                {
                     self.listing.fail(&trail.location, &error);
                 }
             }

@@ -9,6 +9,7 @@ mod glob;
 mod listing;
 mod locate;
 mod reconcile;
+mod report;
 mod rotation;
 mod run;
 mod stream;
@@ -26,6 +27,7 @@ use serde::Deserialize;
 use super::lines::{Charset, Container, Joiner, Multiline, Splitter};
 use super::{Prepared, Site};
 use crate::settings::{List, Period, Size};
+pub use report::FileState;
 use tailer::Rules;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -85,6 +87,8 @@ impl Settings {
         let import = self.import_positions.as_ref().map(|path| site.origin.resolve(path));
         let poll = self.poll_interval.map(|period| period.0);
         Ok(Prepared::new(move |post| {
+            // Until it has looked, nothing is known to be read.
+            post.intake.set_behind(Some(0));
             post.crew.clone().spawn_thread("taildir", run::run(rules, import, poll, post));
             Ok(())
         }))

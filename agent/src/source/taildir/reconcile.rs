@@ -76,9 +76,16 @@ impl Tailer {
         for (name, verdict) in names.into_iter().zip(verdicts) {
             let stream = self.streams.get_mut(&name).expect("listed above");
             let has_history = !self.first_start || !stream.trails.is_empty();
-            let stayed = |trail: &Trail| trail.presence != Presence::Present || Found::at(&trail.location).is_some_and(|found| found.inode == trail.progress.inode);
+            let stayed = |trail: &Trail| {
+                trail.presence != Presence::Present
+                    || Found::at(&trail.location).is_some_and(|found| found.inode == trail.progress.inode)
+            };
             match verdict {
-                Ok(verdict) if !has_history || (survey.listing.family(&stream.home) == recheck.family(&stream.home) && stream.trails.iter().all(stayed)) => {
+                Ok(verdict)
+                    if !has_history
+                        || (survey.listing.family(&stream.home) == recheck.family(&stream.home)
+                            && stream.trails.iter().all(stayed)) =>
+                {
                     look_again |= verdict.undecided;
                     apply(stream, verdict, &self.rules, &self.owner, &survey, harvest);
                 }
@@ -371,14 +378,15 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
     for mut trail in verdict.newcomers {
         // An older generation may turn up late. It goes before the live file, and before any newer one that is not begun.
         let is_later = |other: &Trail| match other.progress.retired {
-            true => trail.progress.retired && other.presence == Presence::Deleted && other.progress.print.offset() == 0 && other.progress.stamp.modified > trail.progress.stamp.modified,
+            true => {
+                trail.progress.retired
+                    && other.presence == Presence::Deleted
+                    && other.progress.print.offset() == 0
+                    && other.progress.stamp.modified > trail.progress.stamp.modified
+            }
             false => other.is_readable(),
         };
-        let at = stream
-            .trails
-            .iter()
-            .position(is_later)
-            .unwrap_or(stream.trails.len());
+        let at = stream.trails.iter().position(is_later).unwrap_or(stream.trails.len());
         trail.changed = true;
         stream.trails.insert(at, trail);
     }

@@ -12,7 +12,8 @@ use super::listing::Listing;
 use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
 
-use super::{flume, stream};
+use super::{flume, report, stream};
+use crate::event::{SECOND, now};
 use crate::observe::Problem;
 use crate::source::files::{Watch, unreadable};
 use crate::source::{Post, Progress};
@@ -31,6 +32,9 @@ struct Runner {
     problems: HashMap<PathBuf, Problem>,
     /// Read errors, until their files change.
     faults: HashMap<PathBuf, String>,
+    /// Those, and the paths that the last scan could not read.
+    errors: HashMap<PathBuf, String>,
+    claim: report::Claim,
 }
 
 pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
@@ -39,8 +43,15 @@ pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, 
     let obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
     post.intake.submit(Vec::new(), obsolete, false);
     let (crew, once) = (post.crew.clone(), post.once.clone());
-    let mut runner =
-        Runner { tailer, post, subject: format!("source {name}"), problems: HashMap::new(), faults: HashMap::new() };
+    let mut runner = Runner {
+        tailer,
+        post,
+        subject: format!("source {name}"),
+        problems: HashMap::new(),
+        faults: HashMap::new(),
+        errors: HashMap::new(),
+        claim: report::Claim(name),
+    };
     let work = async {
         if let Some(path) = import.filter(|_| runner.tailer.first_start) {
             let problem = Problem::new(&runner.subject);
@@ -97,7 +108,7 @@ impl Runner {
     }
 
     fn scan(&mut self) -> (Listing, bool) {
-        let mut harvest = self.harvest();
+        let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("looking for files"));
         let mut scanned = self.tailer.scan(&mut harvest, Instant::now());
         if !self.tailer.needs_scan && std::mem::take(&mut self.tailer.first_start) {
             harvest.cursors.push(Cursor::set(started_key(&self.tailer.owner), &()));
@@ -115,7 +126,9 @@ impl Runner {
             .iter()
             .map(|(glob, cause)| (PathBuf::from(glob), format!("{glob} matches no file yet: {cause}")));
         let mut current = HashMap::<_, _>::from_iter(idle.filter(|_| scanned.listing.errors.is_empty()));
-        current.extend(scanned.listing.errors.clone().into_iter().chain(self.faults.clone()));
+        self.errors = scanned.listing.errors.clone().into_iter().chain(self.faults.clone()).collect();
+        current.extend(self.errors.clone());
+        current.extend(self.claim.renew(&self.tailer).map(|complaint| (PathBuf::from("\0shared"), complaint)));
         self.problems.extract_if(|key, _| !current.contains_key(key)).for_each(|(_, problem)| problem.clear());
         current.into_iter().for_each(|(key, cause)| self.raise(key, &cause));
         scanned.listing.matched = Vec::new();
@@ -124,11 +137,15 @@ impl Runner {
 
     /// Returns how many bytes it read.
     fn read(&mut self) -> usize {
-        let mut harvest = self.harvest();
+        let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("reading files"));
         self.tailer.read(&mut harvest, Instant::now());
         let bytes_read = harvest.bytes_read;
         self.commit(harvest);
         bytes_read
+    }
+
+    fn answer(&self, reply: tokio::sync::oneshot::Sender<Vec<report::FileState>>) {
+        let _ = reply.send(report::files(&self.tailer, &self.errors, self.post.intake.pause()));
     }
 
     async fn read_once(&mut self, progress: &Progress) {
@@ -171,16 +188,20 @@ impl Runner {
                     self.tailer.wake_open();
                 }
                 // Scans take a bounded share of the time, however many files there are.
-                let (now, cost) = (Instant::now(), began.elapsed());
+                let (ended, cost) = (Instant::now(), began.elapsed());
                 let routine = (cost * 5000).clamp(Duration::from_secs(10), Duration::from_secs(120));
-                may_scan = now + (cost * 4).max(Duration::from_millis(2));
-                must_scan = now
+                may_scan = ended + (cost * 4).max(Duration::from_millis(2));
+                must_scan = ended
                     + polling
                         .or(look_again.then_some(POLL))
                         .map_or(routine, |interval| interval.max(cost * 10).min(routine));
             }
             let alarm = self.tailer.ring_alarms(Instant::now());
             let wants_to_read = self.tailer.has_work();
+            intake.set_behind((wants_to_read || !self.errors.is_empty()).then(|| now() - SECOND));
+            if let Ok(reply) = self.post.inquiries.try_recv() {
+                self.answer(reply);
+            }
             if wants_to_read && Instant::now() >= may_read && intake.ready().now_or_never().is_some() {
                 let bytes_read = self.read();
                 if self.post.crew.is_stopping() {
@@ -207,6 +228,7 @@ impl Runner {
                     }
                 }
                 () = sleep_until(wake.into()) => {}
+                Some(reply) = self.post.inquiries.recv() => self.answer(reply),
             }
         }
     }

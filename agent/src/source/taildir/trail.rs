@@ -168,7 +168,10 @@ impl Trail {
         {
             let head = content.read(0, WINDOW)?;
             match self.progress.print.matches(content)? {
-                true => self.progress.print.extend_head(&head),
+                true => {
+                    self.changed |= head.len() as u64 > self.progress.print.known();
+                    self.progress.print.extend_head(&head);
+                }
                 false => self.overwritten(),
             }
         }

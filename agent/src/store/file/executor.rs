@@ -84,7 +84,7 @@ impl Executor {
     }
 
     pub fn carry_out(&mut self, job: &mut Job) -> Result<()> {
-        let mut output = Output::default();
+        let (mut output, _busy) = (Output::default(), observe::busy("writing a store's files"));
         let written = self.write(job, &mut output);
         job.touched |= output.wrote;
         let synced =

@@ -30,6 +30,10 @@ pub use settings::Settings;
 impl Settings {
     pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
         self.check()?;
+        anyhow::ensure!(
+            site.bucket.is_some() || !self.path.has_bucket(),
+            "{{bucket}} has a value only below a bucket store"
+        );
         let (settings, base, max_backoff) = (self.clone(), origin.dir(), site.max_backoff);
         // Files in another form are not continued, so the form is part of whose they are.
         let place = origin.resolve(self.path.text());

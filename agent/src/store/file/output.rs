@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, IoSlice};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -17,7 +18,8 @@ const FEW_FILES: usize = 8;
 /// The writes of one round.
 #[derive(Default)]
 pub struct Output {
-    files: Vec<File>,
+    /// Each with what was appended to it.
+    files: Vec<(File, Range<u64>)>,
     /// Directories that gained an entry.
     dirs: BTreeSet<PathBuf>,
     /// One file on each file system, open since before the writes so that it learns of failures.
@@ -42,7 +44,7 @@ impl Output {
         self.wrote = true;
         let file = self.track(file, found.dev())?;
         disk::write_all(&file, &mut Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk))))?;
-        self.keep(file);
+        self.keep(file, planned.size..planned.size + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>());
         Ok(Some(found.ino()))
     }
 
@@ -73,7 +75,7 @@ impl Output {
     /// Syncs a file that an earlier process wrote, along with this round's.
     pub fn adopt(&mut self, path: &Path, file: File) {
         self.dirs.extend(path.ancestors().skip(1).map(Path::to_owned));
-        self.keep(file);
+        self.keep(file, 0..0);
     }
 
     fn create(&mut self, path: &Path) -> io::Result<Option<File>> {
@@ -100,8 +102,8 @@ impl Output {
         Ok(file)
     }
 
-    fn keep(&mut self, file: File) {
-        self.files.push(file);
+    fn keep(&mut self, file: File, appended: Range<u64>) {
+        self.files.push((file, appended));
         self.many |= self.files.len() > FEW_FILES;
         if self.many {
             self.files.clear();
@@ -117,7 +119,10 @@ impl Output {
         if self.many {
             return self.systems.values().try_for_each(|file| Ok(rustix::fs::syncfs(file)?));
         }
-        self.files.iter().try_for_each(File::sync_data)?;
+        for (file, appended) in self.files {
+            file.sync_data()?;
+            disk::uncache(&file, appended);
+        }
         // A directory high up may be closed to us, and then holds nothing new of ours.
         self.dirs.iter().filter_map(|dir| File::open(dir).ok()).try_for_each(|dir| dir.sync_all())
     }

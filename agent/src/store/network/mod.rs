@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::mailbox::{self, Delivery, Mailbox};
 use super::{Prepared, Site};
+use crate::event::Codec;
 use crate::observe::metrics;
 use crate::process::Backoff;
 use crate::settings::{Address, Origin, Period};
@@ -27,6 +28,9 @@ pub struct Settings {
     /// What the other side speaks.
     #[serde(default)]
     pub protocol: Protocol,
+    /// `"zstd"` sends a third less than `"lz4"`, for more CPU on both sides. The strongest that any store names is used.
+    #[serde(default)]
+    pub compression: Codec,
     /// `true` (the default) for the files under `[tls]`, a table with other files, or `false` for none.
     pub tls: Option<tls::Choice>,
     /// How long the other side may stay silent, at any step; 10s by default.
@@ -42,9 +46,14 @@ pub enum Protocol {
 
 impl Settings {
     pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
+        let Protocol::Native = self.protocol;
         let files = self.tls.as_ref().unwrap_or(&tls::Choice::Switch(true)).files(origin, &site.tls);
         let timeout = self.timeout.map_or(Duration::from_secs(10), |period| period.0);
-        let (dialer, backoff) = (Dialer::new(self.address.clone(), files, timeout)?, Backoff::new(site.max_backoff));
+        let numbered =
+            |text: &str| site.bucket.map_or(text.to_owned(), |bucket| text.replace("{bucket}", &bucket.to_string()));
+        let (address, name) =
+            (Address { host: numbered(&self.address.host), port: self.address.port }, numbered(&name));
+        let (dialer, backoff) = (Dialer::new(address, files, timeout)?, Backoff::new(site.max_backoff));
         let host = site.host.clone();
         Ok(Box::new(move |yard| {
             let (store, mailbox) = mailbox::open(&name);

@@ -1,0 +1,76 @@
+//! What the `spool` commands work on, from a running pipeline or from its data directory.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::{Blueprint, DataDir, DeadLetters, Pipeline};
+use crate::config::Config;
+use crate::route::{Backlog, Router, Routes};
+use crate::source::Intake;
+
+pub struct SpoolView {
+    pub summary: Summary,
+    pub letters: DeadLetters,
+    pub intakes: BTreeMap<String, Intake>,
+    pub routes: Arc<Routes>,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub dir: String,
+    pub bytes: u64,
+    pub limit_bytes: u64,
+    pub backlog: Vec<Backlog>,
+    pub dead_letters: u64,
+}
+
+impl SpoolView {
+    fn of(data: &DataDir, backlog: Vec<Backlog>, intakes: BTreeMap<String, Intake>, routes: Arc<Routes>) -> SpoolView {
+        let ((bytes, limit_bytes), dir) = (data.spool.usage(), data.path.join("spool").display().to_string());
+        SpoolView {
+            summary: Summary { dir, bytes, limit_bytes, backlog, dead_letters: data.letters.count() },
+            letters: data.letters.clone(),
+            intakes,
+            routes,
+        }
+    }
+
+    /// No source or store is started. With `replaying`, the interceptors are loaded.
+    pub fn offline(dir: &Path, config: Option<Config>, replaying: bool) -> Result<(DataDir, SpoolView)> {
+        let data = DataDir::open(dir, config.as_ref().unwrap_or(&Config::default()))?;
+        let mut router = Router::open(&dir.join("routes"), data.spool.clone(), data.dead.clone())?;
+        let (mut intakes, mut routes) = (BTreeMap::new(), Arc::default());
+        if replaying {
+            let blueprint = Blueprint::prepare(
+                config.context("a replay needs the running agent, or --config")?,
+                &data.plugin_cache(),
+            )?;
+            router.adopt(&blueprint.routes)?;
+            for (name, source) in blueprint.sources {
+                intakes
+                    .insert(name.clone(), Intake::new(&name, source.processor, data.spool.clone(), data.dead.clone()));
+            }
+            routes = blueprint.routes;
+        }
+        let view = SpoolView::of(&data, router.backlog(), intakes, routes);
+        Ok((data, view))
+    }
+}
+
+impl Pipeline {
+    pub fn spool_view(&self) -> SpoolView {
+        let mut backlog = self.router.lock().backlog();
+        backlog.extend(
+            self.buffers
+                .lock()
+                .backlog()
+                .into_iter()
+                .map(|buffer| Backlog { store: format!("{}, in its own spool", buffer.store), ..buffer }),
+        );
+        SpoolView::of(&self.data, backlog, self.intakes(), self.routes.clone())
+    }
+}

@@ -1,0 +1,249 @@
+//! `buffer`: a spool of its own in front of one store.
+//!
+//! Buffers outlive configurations. When one is removed with a backlog, that goes back through
+//! the routes; or, where its siblings in a `multi` have those events already, to the dead letters.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::bucket::Numbered;
+use super::mailbox::{self, Delivery, Mailbox};
+use super::{Prepared, Site, Yard};
+use crate::dead_letters::{self, Stage};
+use crate::delivery::{Inlet, Store, receipt};
+use crate::disk;
+use crate::event::{Codec, Frame};
+use crate::route::{Backlog, Destination, Router, Routes};
+use crate::settings::{Origin, Size};
+use crate::spool::{Cursor, Entry, Limits, Spool, WhenFull};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The store behind it.
+    pub store: Box<super::Settings>,
+    /// Where it keeps its backlog; under the data directory by default.
+    pub dir: Option<PathBuf>,
+    /// The most that it holds; 1 GiB by default.
+    pub max_size: Option<Size>,
+    /// What happens at `max_size`.
+    #[serde(default)]
+    pub when_full: WhenFull,
+}
+
+impl Settings {
+    pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
+        ensure!(
+            self.store.categories.is_empty(),
+            "a buffer's store takes all that the buffer does; move `categories` up"
+        );
+        let (child, codec, bucket) = (self.store.prepare(site)?, self.store.codec(), site.bucket);
+        let suffix = bucket.map_or(String::new(), |bucket| format!("/{bucket}"));
+        let dir = self.dir.as_ref().map(|dir| origin.resolve(format!("{}{suffix}", dir.display())));
+        let (name, copied) = (name + &suffix, !site.copies.is_empty());
+        let limits = Limits { max_size: self.max_size.map_or(1 << 30, |size| size.0), when_full: self.when_full };
+        let identity = format!("{name} {:?}", site.copies);
+        Ok(Box::new(move |yard| {
+            let buffers = yard.buffers.clone();
+            let (spool, inlet, router) = buffers.lock().claim(&name, identity, dir, copied, limits, &yard.dead)?;
+            let feeding_epoch = std::mem::replace(&mut yard.epoch, spool.epoch());
+            let child: Arc<dyn Store> = Arc::new(Numbered(bucket, child(yard)?));
+            yard.epoch = feeding_epoch;
+            router.lock().start(
+                BTreeMap::from([(LEG.into(), Destination { store: child, codec, delivered: Default::default() })]),
+                &yard.lanes,
+                &yard.winding_down,
+            );
+            let (store, mailbox) = mailbox::open(&name);
+            yard.crew.spawn_until_stop(fill(mailbox, spool, inlet));
+            Ok(store)
+        }))
+    }
+}
+
+/// The one route of a buffer's spool.
+const LEG: &str = "store";
+
+async fn fill(mut mailbox: Mailbox, spool: Spool, inlet: Arc<Mutex<Inlet>>) {
+    while let Some(Delivery { parcel, done }) = mailbox.deliveries.recv().await {
+        if tokio::time::timeout(Duration::from_secs(2), spool.room()).await.is_err() {
+            mailbox.condition.down("it is full, because the store behind it takes nothing");
+            spool.room().await;
+            mailbox.condition.up();
+        }
+        let (mut inlet, mark) = (inlet.lock(), parcel.mark());
+        let synced = match inlet.is_repeat("", &mark) {
+            _ if done.is_closed() => continue,
+            true => inlet.skip(parcel.frame.events()),
+            false => inlet.append("", &mark, parcel.floor, vec![parcel.frame]),
+        };
+        tokio::spawn(async move { _ = (receipt(synced).await, done.send(())) });
+    }
+}
+
+/// What is remembered of a buffer after the configuration has forgotten it.
+#[derive(Clone, Serialize, Deserialize)]
+struct Record {
+    name: String,
+    /// Whether it stood in a `multi`.
+    copied: bool,
+}
+
+struct Open {
+    spool: Spool,
+    inlet: Arc<Mutex<Inlet>>,
+    router: Arc<Mutex<Router>>,
+    claimed: bool,
+}
+
+/// Every buffer that exists on disk, by its directory.
+pub struct Buffers {
+    home: PathBuf,
+    records: BTreeMap<OsString, Record>,
+    open: BTreeMap<OsString, Open>,
+}
+
+impl Buffers {
+    pub fn open(home: &Path) -> Result<Buffers> {
+        Ok(Buffers {
+            home: home.to_owned(),
+            records: disk::load_either(&home.join("list"))?.unwrap_or_default(),
+            open: BTreeMap::new(),
+        })
+    }
+
+    /// Before a configuration's stores start.
+    pub fn begin(&mut self) {
+        self.open.values_mut().for_each(|open| open.claimed = false);
+    }
+
+    fn save(&self) -> Result<()> {
+        disk::make_private_dir(&self.home)?;
+        disk::save_twice(&self.home.join("list"), &disk::encode(&self.records))
+            .with_context(|| format!("cannot write in {}", self.home.display()))
+    }
+
+    /// Those in the data directory are known by relative paths, so that it can be moved.
+    fn load(&mut self, dir: &OsString, name: &str, limits: Limits, dead: &Spool) -> Result<&mut Open> {
+        if !self.open.contains_key(dir) {
+            let path = self.home.join(dir);
+            let spool = Spool::open(&format!("store {name}"), &path, limits)?;
+            let mut router = Router::open(&path.join("routes"), spool.clone(), dead.clone())?;
+            router.adopt(&Routes(BTreeMap::from([(LEG.into(), Vec::new())])))?;
+            let (inlet, router) = (Arc::new(Mutex::new(Inlet::new(spool.clone()))), Arc::new(Mutex::new(router)));
+            self.open.insert(dir.clone(), Open { spool, inlet, router, claimed: false });
+        }
+        Ok(self.open.get_mut(dir).expect("just opened"))
+    }
+
+    #[expect(clippy::type_complexity)]
+    fn claim(
+        &mut self,
+        name: &str,
+        identity: String,
+        dir: Option<PathBuf>,
+        copied: bool,
+        limits: Limits,
+        dead: &Spool,
+    ) -> Result<(Spool, Arc<Mutex<Inlet>>, Arc<Mutex<Router>>)> {
+        let is_claimed = |dir: &OsString| self.open.get(dir).is_some_and(|open| open.claimed);
+        let mut own = (0..)
+            .map(|twin| OsString::from(&crate::process::sha256_hex(format!("{identity} {twin}").as_bytes())[..16]));
+        let dir = dir.map_or_else(|| own.find(|dir| !is_claimed(dir)).expect("endless"), Into::into);
+        ensure!(!is_claimed(&dir), "two buffers have the directory {}; give each its own", dir.display());
+        if self
+            .records
+            .insert(dir.clone(), Record { name: name.to_owned(), copied })
+            .is_none_or(|old| old.copied != copied)
+        {
+            self.save()?;
+        }
+        let open = self.load(&dir, name, limits, dead)?;
+        open.spool.set_limits(limits);
+        open.claimed = true;
+        Ok((open.spool.clone(), open.inlet.clone(), open.router.clone()))
+    }
+
+    /// After they have started: passes on the backlog of each buffer that none of them is.
+    pub fn drain_unclaimed(&mut self, yard: &Yard) -> Result<()> {
+        for (dir, record) in self.records.clone() {
+            let open =
+                self.load(&dir, &record.name, Limits { max_size: u64::MAX, when_full: WhenFull::Pause }, &yard.dead)?;
+            if open.claimed {
+                continue;
+            }
+            if open.router.lock().undelivered() == 0 {
+                open.spool.close();
+                self.open.remove(&dir);
+                self.records.remove(&dir);
+                self.save()?;
+                // A directory that the user named is theirs.
+                if Path::new(&dir).is_relative() {
+                    std::fs::remove_dir_all(self.home.join(dir))?;
+                }
+                continue;
+            }
+            let heir = if record.copied { yard.dead.clone() } else { yard.spool.clone() };
+            let (store, mailbox) = mailbox::open(&record.name);
+            tracing::info!("store {} is gone from the configuration; passing its backlog on", record.name);
+            yard.crew.spawn_until_stop(bequeath(mailbox, heir, record));
+            open.router.lock().start(
+                BTreeMap::from([(LEG.into(), Destination { store, codec: Codec::Lz4, delivered: Default::default() })]),
+                &yard.lanes,
+                &yard.winding_down,
+            );
+        }
+        Ok(())
+    }
+
+    pub fn backlog(&self) -> Vec<Backlog> {
+        self.open
+            .iter()
+            .map(|(dir, open)| Backlog {
+                store: self.records[dir].name.clone(),
+                events: open.router.lock().undelivered(),
+            })
+            .collect()
+    }
+
+    pub fn close(&self) {
+        for open in self.open.values() {
+            open.router.lock().sync();
+            open.spool.close();
+        }
+    }
+}
+
+/// Frames come in order here, so one number in the heir's commit says how far they have come.
+async fn bequeath(mut mailbox: Mailbox, heir: Spool, record: Record) {
+    let _ = heir.flush().await;
+    while let Some(Delivery { parcel, done }) = mailbox.deliveries.recv().await {
+        let (key, mut entry) = (format!("buffer/{:x}", parcel.id.epoch), Entry::default());
+        heir.room().await;
+        if heir.cursor::<u64>(key.as_bytes()).is_none_or(|passed| passed < parcel.id.seq) {
+            entry = Entry {
+                frames: vec![parcel.frame.clone()],
+                cursors: vec![Cursor::set(key, &parcel.id.seq)],
+                urgent: false,
+            };
+            if record.copied {
+                let reason = format!("the store {} was removed before it had delivered its copy", record.name);
+                let batches = dead_letters::unpack_or_count(&parcel.frame).into_iter();
+                entry.frames = Frame::pack_dead(
+                    batches.map(|batch| dead_letters::label(batch, &Stage::Routing, &reason)).collect(),
+                );
+                crate::observe::metrics::DEAD.with(&[]).add(parcel.frame.events());
+            }
+        }
+        let synced = heir.append(entry);
+        tokio::spawn(async move { _ = (receipt(synced).await, done.send(())) });
+    }
+}
