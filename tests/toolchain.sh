@@ -46,3 +46,34 @@ need_rust_for_wasm() {
   fi
   export GUEST_RUSTC
 }
+
+# Sets DEBIAN_ROOT to a Debian that boots with systemd, for containers. It takes root.
+need_debian_root() {
+  need_packages debootstrap systemd-container
+  export DEBIAN_ROOT=$TOOLS/debian
+  [ ! -e "$DEBIAN_ROOT/ready" ] || return 0
+  local mirror
+  # shellcheck disable=SC2016
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | head -n 1)
+  rm -rf "$DEBIAN_ROOT"
+  debootstrap --variant=minbase --include=systemd,systemd-sysv,dbus bookworm "$DEBIAN_ROOT" ${mirror:+"$mirror"} >/dev/null
+  touch "$DEBIAN_ROOT/ready"
+}
+
+# Sets HADOOP_JARS to Hadoop's and Thrift's own readers. PySpark is the one package that has them.
+need_hadoop() {
+  command -v javac >/dev/null || need_packages default-jdk-headless
+  export HADOOP_JARS=$TOOLS/spark/pyspark/jars
+  [ ! -d "$HADOOP_JARS" ] || return 0
+  need_python_packages setuptools wheel
+  pip install --quiet --disable-pip-version-check --no-deps --no-compile --target "$TOOLS/spark" pyspark==2.4.8
+}
+
+# Puts promtool on PATH. It is unpacked, since installing its package would start a server.
+need_promtool() {
+  export PATH=$TOOLS/prometheus/usr/bin:$PATH
+  command -v promtool >/dev/null && return
+  mkdir -p "$TOOLS/prometheus"
+  need_packages ca-certificates
+  (cd "$TOOLS/prometheus" && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; } && dpkg -x ./*.deb .)
+}

@@ -4,10 +4,11 @@
 //! little-endian), then a postcard value. The checksum covers the version, so a flipped bit
 //! counts as damage and only a real newer release counts as a newer format.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, IoSlice, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -179,6 +180,25 @@ pub fn make_private_dir(path: &Path) -> Result<()> {
         .rev()
         .try_for_each(make)
         .with_context(|| format!("cannot create {}; choose a place where this user can write", path.display()))
+}
+
+/// Locks the directory itself, so that there is no lock file to lose.
+pub fn lock_dir(path: &Path) -> Result<File> {
+    /// A process that was just killed lets go a moment later.
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let (dir, began) = (File::open(path).with_context(|| format!("cannot open {}", path.display()))?, Instant::now());
+    loop {
+        match dir.try_lock() {
+            Ok(()) => return Ok(dir),
+            Err(TryLockError::WouldBlock) if began.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            Err(TryLockError::WouldBlock) => {
+                bail!("another edge-agent is using {}; stop it, or give this one its own directory", path.display())
+            }
+            Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
+        }
+    }
 }
 
 pub struct Space {

@@ -111,6 +111,11 @@ impl Template {
         })
     }
 
+    /// Whether senders have a say in the result.
+    pub fn has_values(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Category | Part::Header { .. }))
+    }
+
     pub fn has_bucket(&self) -> bool {
         self.parts.iter().any(|part| matches!(part, Part::Bucket { .. }))
     }

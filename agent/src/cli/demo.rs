@@ -13,26 +13,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
-use super::{count, say};
+use super::remote::fetch_status;
+use super::{Which, count, say};
 use crate::wire::certificates::{self, Request};
 
 const COLLECTORS: [&str; 2] = ["collector-1", "collector-2"];
 const AGENT: &str = "web-1";
 
-pub fn run() -> Result<()> {
+pub fn run(serve: bool) -> Result<()> {
     let dir = tempfile::Builder::new().prefix("edge-agent-demo-").tempdir()?.keep();
-    let ports = write_configurations(&dir)?;
+    write_configurations(&dir)?;
     say!("Starting two collectors and an agent on loopback, with mutual TLS.")?;
     say!("The agent follows an access log. Its WebAssembly plugin drops status 200 and masks addresses.\n")?;
-    let (mut primary, _standby) =
-        (Member::start(&dir, COLLECTORS[0], Some(ports[0]))?, Member::start(&dir, COLLECTORS[1], Some(ports[1]))?);
+    let (mut primary, _standby) = (Member::start(&dir, COLLECTORS[0])?, Member::start(&dir, COLLECTORS[1])?);
     let mut log = AccessLog {
         file: File::create(dir.join("access.log"))?,
         written: 0,
         expected: Vec::new(),
         random: fastrand::Rng::new(),
     };
-    let _agent = Member::start(&dir, AGENT, None)?;
+    let _agent = Member::start(&dir, AGENT)?;
 
     log.flow(&dir, 3)?;
     log.wait_until_stored(&dir)?;
@@ -54,12 +54,28 @@ pub fn run() -> Result<()> {
     )?;
     say!("The configurations, the stored logs and each process's own log are in {}", dir.display())?;
     ensure!(lost == 0 && extra == 0, "the totals do not match");
+    if serve { keep_serving(&dir, &mut log) } else { Ok(()) }
+}
+
+/// Until a signal ends this process, and with it the others.
+fn keep_serving(dir: &Path, log: &mut AccessLog) -> Result<()> {
+    /// So that a demo left running does not fill the disk.
+    const MOST_LINES: u64 = 3_000_000;
+    let which = Which { config: Some(config(dir, COLLECTORS[1])), ..Which::default() };
+    say!("\nDashboard: {}", fetch_status(&which, false, false)?.dashboard.unwrap_or_default())?;
+    say!("Or try: edge-agent status --hosts --config {}\nCtrl-C ends the demo.", config(dir, COLLECTORS[1]).display())?;
+    for tick in 0u32.. {
+        let wave = 60.0 + 40.0 * (f64::from(tick) / 50.0).sin();
+        log.write(if log.written < MOST_LINES { wave as u64 } else { 0 })?;
+        log.expected.clear();
+        sleep(Duration::from_millis(100));
+    }
     Ok(())
 }
 
-fn write_configurations(dir: &Path) -> Result<[u16; 2]> {
-    let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-    let ports = [free[0].local_addr()?.port(), free[1].local_addr()?.port()];
+fn write_configurations(dir: &Path) -> Result<()> {
+    let free = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0")).into_iter().collect::<Result<Vec<_>, _>>()?;
+    let ports = free.iter().map(|listener| Ok(listener.local_addr()?.port())).collect::<Result<Vec<_>>>()?;
     certificates::init(&dir.join("ca"))?;
     let write = |name: &str, text: String| {
         let request =
@@ -67,15 +83,15 @@ fn write_configurations(dir: &Path) -> Result<[u16; 2]> {
         certificates::issue(&request, &dir.join("ca"), &dir.join(name).join("tls"))?;
         anyhow::Ok(fs::write(config(dir, name), format!("data_dir = \"state\"\nhost = \"{name}\"\n\n{text}"))?)
     };
-    for (name, port) in COLLECTORS.into_iter().zip(ports) {
+    for (name, (port, http)) in COLLECTORS.into_iter().zip([(ports[0], ports[2]), (ports[1], ports[3])]) {
         write(
             name,
             format!(
-                "[central]\nlisten = \"127.0.0.1:{port}\"\n\n[[store]]\ntype = \"file\"\npath = \"logs/{{category}}.log\"\n"
+                "[central]\nlisten = \"127.0.0.1:{port}\"\n\n[http]\nlisten = {http}\n\n[[store]]\nname = \"files\"\ntype = \"file\"\npath = \"logs/{{category}}.log\"\n"
             ),
         )?;
     }
-    let [first, second] = ports;
+    let (first, second) = (ports[0], ports[1]);
     write(
         AGENT,
         format!(
@@ -94,7 +110,7 @@ stores = [
 "#
         ),
     )?;
-    Ok(ports)
+    Ok(())
 }
 
 fn config(dir: &Path, name: &str) -> PathBuf {
@@ -117,9 +133,13 @@ fn wait_for(what: &str, mut condition: impl FnMut() -> bool) -> Result<()> {
 struct Member(Child);
 
 impl Member {
-    fn start(dir: &Path, name: &str, port: Option<u16>) -> Result<Member> {
+    fn start(dir: &Path, name: &str) -> Result<Member> {
         let (mut command, log) = (Command::new(std::env::current_exe()?), dir.join(name).join("edge-agent.log"));
-        command.args(port.map(|_| "--central")).arg("--config").arg(config(dir, name)).stderr(File::create(&log)?);
+        command
+            .args((name != AGENT).then_some("--central"))
+            .arg("--config")
+            .arg(config(dir, name))
+            .stderr(File::create(&log)?);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
         let member = Member(command.spawn()?);

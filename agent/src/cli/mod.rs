@@ -2,10 +2,12 @@
 
 mod cert;
 mod demo;
+mod generate;
 mod once;
 mod plugin;
 mod remote;
 mod run;
+mod service;
 mod setup;
 mod status;
 mod top;
@@ -34,7 +36,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a small fleet on loopback: an agent, two collectors and a failover
-    Demo,
+    Demo {
+        /// Keep it running, and show the dashboard
+        #[arg(long)]
+        serve: bool,
+    },
     /// Check a configuration, its certificates and its plugins, and open no connection
     Validate(Which),
     /// Say whether the running agent is well and, if not, why
@@ -71,6 +77,12 @@ enum Command {
     /// Write, build and try plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
+    /// Install or remove the systemd service
+    #[command(subcommand)]
+    Service(service::Command),
+    /// Make the schema, the reference, manual pages and shell completions
+    #[command(subcommand)]
+    Generate(generate::Command),
 }
 
 /// Which agent is meant.
@@ -99,7 +111,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command {
         None => run::run(cli.run),
-        Some(Command::Demo) => demo::run(),
+        Some(Command::Demo { serve }) => demo::run(serve),
         Some(Command::Validate(which)) => validate(&which),
         Some(Command::Status(arguments)) => status::run(arguments),
         Some(Command::Top(which)) => top::run(&which),
@@ -108,6 +120,8 @@ pub fn main() -> ExitCode {
         }
         Some(Command::Reload(which)) => remote::ask(&which, &Request::Reload),
         Some(Command::Spool { command, which }) => remote::spool(&which, command),
+        Some(Command::Service(command)) => service::run(command),
+        Some(Command::Generate(command)) => generate::run(command),
         Some(Command::Cert(command)) => cert::run(command),
         Some(Command::Plugin(command)) => plugin::run(command),
     };
@@ -137,7 +151,7 @@ macro_rules! say {
 }
 use say;
 
-fn validate(which: &Which) -> Result<()> {
+fn validated(which: &Which) -> Result<Blueprint> {
     let config = setup::from_file(which)?;
     // The agent's own cache saves compiling, but must not get files that it cannot read.
     let (own, scratch) = (config.data_dir()?.join("plugins"), tempfile::tempdir());
@@ -145,18 +159,16 @@ fn validate(which: &Which) -> Result<()> {
         .metadata()
         .is_ok_and(|found| std::os::unix::fs::MetadataExt::uid(&found) == rustix::process::geteuid().as_raw());
     let cache = scratch.as_ref().ok().filter(|_| !is_ours).map_or(own.as_path(), |scratch| scratch.path());
-    let Blueprint { config, sources, stores, .. } = Blueprint::prepare(config, cache)?;
-    anyhow::ensure!(
-        config.skipped.is_empty(),
-        "an agent would skip {}",
-        Vec::from_iter(config.skipped.into_values()).join("\nand ")
-    );
-    Ok(say!(
-        "{} is valid: {}, {}",
-        config.origin.file.display(),
-        count(sources.len() as u64, "source"),
-        count(stores.len() as u64, "store")
-    )?)
+    let blueprint = Blueprint::prepare(config, cache)?;
+    let skipped = Vec::from_iter(blueprint.config.skipped.values().cloned());
+    anyhow::ensure!(skipped.is_empty(), "an agent would skip {}", skipped.join("\nand "));
+    Ok(blueprint)
+}
+
+fn validate(which: &Which) -> Result<()> {
+    let Blueprint { config, sources, stores, .. } = validated(which)?;
+    let (sources, stores) = (count(sources.len() as u64, "source"), count(stores.len() as u64, "store"));
+    Ok(say!("{} is valid: {sources}, {stores}", config.origin.file.display())?)
 }
 
 /// "1 event", "12,000 events"

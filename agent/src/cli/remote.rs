@@ -58,7 +58,10 @@ pub fn ask(which: &Which, request: &Request) -> Result<()> {
 pub fn fetch_status(which: &Which, files: bool, hosts: bool) -> Result<Status> {
     let mut json = String::new();
     connect(which)?.ask(&Request::Status { files, hosts }, |reply| match reply {
-        Reply::Out(text) => Ok(json += &text),
+        Reply::Out(text) => {
+            json = text;
+            Ok(())
+        }
         other => show(other),
     })?;
     Ok(serde_json::from_str(&json)?)

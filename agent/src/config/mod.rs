@@ -3,6 +3,7 @@
 mod explain;
 mod include;
 pub mod places;
+pub mod reference;
 mod reshape;
 
 use std::collections::BTreeMap;
@@ -83,6 +84,10 @@ impl Config {
 
     pub fn data_dir(&self) -> Result<PathBuf> {
         places::data_dir(self.data_dir.as_deref(), &self.origin, self.central.is_some())
+    }
+
+    pub fn names_data_dir(&self) -> bool {
+        self.data_dir.is_some()
     }
 
     pub fn host(&self) -> &str {

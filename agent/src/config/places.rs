@@ -41,6 +41,12 @@ pub fn find_config(central: bool) -> Option<PathBuf> {
 pub fn data_dir(named: Option<&Path>, origin: &Origin, central: bool) -> Result<PathBuf> {
     Ok(match named {
         Some(dir) => origin.resolve(dir),
+        // Set by systemd, wherever the service's configuration is.
+        None if let Some(dir) =
+            std::env::var_os("STATE_DIRECTORY").filter(|dir| Path::new(dir).starts_with(SYSTEM_DATA)) =>
+        {
+            dir.into()
+        }
         None if origin.dir().starts_with(SYSTEM_CONFIG) && !origin.file.as_os_str().is_empty() => {
             Path::new(SYSTEM_DATA).join(tier(central))
         }

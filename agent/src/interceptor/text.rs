@@ -1,5 +1,7 @@
 //! The interceptors that match a regular expression: `filter`, `replace` and `extract`.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail, ensure};
 use regex::bytes::{CaptureLocations, Regex};
 use schemars::JsonSchema;
@@ -29,16 +31,32 @@ pub struct Filter {
 impl Filter {
     pub fn build(&self) -> Result<Box<dyn Interceptor>> {
         ensure!(self.keep.is_some() || self.drop.is_some(), "a filter needs `keep` or `drop`");
-        Ok(Box::new(self.clone()))
+        Ok(Box::new(Judge { settings: self.clone(), verdicts: HashMap::new() }))
     }
 }
 
-impl Interceptor for Filter {
+struct Judge {
+    settings: Filter,
+    /// The pieces of an over-long line share the fate of the first. By the headers of the file or
+    /// sender whose line is not over yet.
+    verdicts: HashMap<Vec<u8>, bool>,
+}
+
+impl Interceptor for Judge {
     fn apply(&mut self, batch: Batch, outcome: &mut Outcome) {
+        const MOST_OPEN_LINES: usize = 10_000;
+        let (Filter { keep, drop, header }, mut earlier) =
+            (&self.settings, self.verdicts.remove(&batch.shared.headers[..]));
         outcome.passed.push(batch.select(|event| {
-            let matches = |pattern: &Pattern| pattern.0.is_match(subject(event, &self.header));
-            self.keep.as_ref().is_none_or(matches) && !self.drop.as_ref().is_some_and(matches)
+            let matches = |pattern: &Pattern| pattern.0.is_match(subject(event, header));
+            let kept =
+                earlier.unwrap_or_else(|| keep.as_ref().is_none_or(matches) && !drop.as_ref().is_some_and(matches));
+            earlier = (!event.note.is_empty() && event.header(b"partial").is_some()).then_some(kept);
+            kept
         }));
+        self.verdicts.extend(
+            earlier.filter(|_| self.verdicts.len() < MOST_OPEN_LINES).map(|kept| (batch.shared.headers.to_vec(), kept)),
+        );
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub use problem::{Problem, Report, problems};
-pub use pulse::{busy, longest_busy};
+pub use pulse::{busy, longest_busy, still_moving};
 
 /// Logs a warning, unless ten on the same `topic` were logged in the last ten seconds.
 pub fn warn_rarely(topic: &str, message: impl Display) {

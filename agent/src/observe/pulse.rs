@@ -1,22 +1,25 @@
 //! Which threads are in the middle of a step, so that one that hangs can be told from one that idles.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// In the order in which they began.
-static STEPS: Mutex<BTreeMap<u64, (&'static str, Instant)>> = Mutex::new(BTreeMap::new());
+static STEPS: LazyLock<Mutex<HashMap<ThreadId, (&'static str, Instant)>>> = LazyLock::new(Mutex::default);
 
-pub struct Busy(u64);
+pub struct Busy(ThreadId);
 
-/// Marks a step that should end soon, until the result is dropped.
+/// Marks a step of this thread that should end soon, until the result is dropped.
 pub fn busy(doing: &'static str) -> Busy {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-    let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-    STEPS.lock().insert(id, (doing, Instant::now()));
-    Busy(id)
+    STEPS.lock().insert(thread::current().id(), (doing, Instant::now()));
+    Busy(thread::current().id())
+}
+
+/// For a step that is long, and is getting somewhere.
+pub fn still_moving() {
+    STEPS.lock().entry(thread::current().id()).and_modify(|(_, since)| *since = Instant::now());
 }
 
 impl Drop for Busy {
@@ -26,5 +29,5 @@ impl Drop for Busy {
 }
 
 pub fn longest_busy() -> Option<(&'static str, Duration)> {
-    STEPS.lock().values().next().map(|(doing, since)| (*doing, since.elapsed()))
+    STEPS.lock().values().map(|(doing, since)| (*doing, since.elapsed())).max_by_key(|(_, taken)| *taken)
 }

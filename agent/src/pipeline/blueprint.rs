@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::event::{Codec, Shared};
 use crate::interceptor::Chain;
 use crate::route::Routes;
-use crate::source::{self, Processor, central};
+use crate::source::{self, Deliverable, Processor, central};
 use crate::store;
 
 pub struct Blueprint {
@@ -39,22 +39,33 @@ impl Blueprint {
             max_backoff: Duration::from_secs(5),
             plugin_cache: plugin_cache.to_owned(),
             bucket: None,
-            copies: Vec::new(),
+            copied: false,
         };
         let (mut routes, mut stores) = (Routes::default(), Vec::new());
         for (name, store) in store::distinct_names(&config.stores).into_iter().zip(&config.stores) {
             routes.0.insert(name.clone(), store.categories.to_vec());
+            let overlaps = |other: &&store::Settings| {
+                other.categories == store.categories
+                    || other.categories.iter().any(|name| store.categories.contains(name))
+            };
+            let site = store::Site { copied: config.stores.iter().filter(overlaps).count() > 1, ..site.clone() };
             stores.push((name, store.prepare(&site)?, store.codec()));
         }
         let codec = stores.iter().map(|(.., codec)| *codec).max().unwrap_or(Codec::Plain);
         let (routes, mut sources) = (Arc::new(routes), BTreeMap::new());
+        let (table, trees) =
+            (routes.clone(), Vec::from_iter(stores.iter().map(|(name, ..)| name.clone()).zip(config.stores.clone())));
+        let deliverable: Deliverable = Arc::new(move |category| {
+            table.has_route(category)
+                && trees.iter().all(|(name, tree)| tree.has_place_for(category) || !table.sends(category, name))
+        });
         let source = |name: &str, signature: String, prepared: source::Prepared, shared, interceptors, rate_limit| {
             let processor = Processor {
                 shared,
                 chain: Chain::new(name, interceptors, plugin_cache)?,
                 rate_limit,
                 codec,
-                routes: routes.clone(),
+                deliverable: deliverable.clone(),
             };
             anyhow::Ok(Source {
                 signature: format!("{signature} {:?}", prepared.credentials),

@@ -1,11 +1,9 @@
-//! The data directory, locked, with its two spools open.
+//! The data directory, with its two spools open. The main spool's lock is the lock on all of it.
 
-use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use super::DeadLetters;
 use crate::config::Config;
@@ -17,7 +15,6 @@ pub struct DataDir {
     pub spool: Spool,
     pub dead: Spool,
     pub letters: DeadLetters,
-    _lock: File,
 }
 
 impl DataDir {
@@ -30,10 +27,9 @@ impl DataDir {
                 path.display()
             );
         }
-        let lock = lock(&path)?;
         let spool = Spool::open("spool", &path.join("spool"), config.spool.limits(&path, config.central.is_some()))?;
         let dead = Spool::open("dead letters", &path.join("dead-letters"), config.spool.dead_letter_limits())?;
-        Ok(DataDir { path, letters: DeadLetters::new(&spool, &dead), spool, dead, _lock: lock })
+        Ok(DataDir { path, letters: DeadLetters::new(&spool, &dead), spool, dead })
     }
 
     pub fn plugin_cache(&self) -> PathBuf {
@@ -50,23 +46,4 @@ impl DataDir {
 pub fn foreign_owner(data_dir: &Path) -> Option<(u32, u32)> {
     let found = data_dir.join("spool").metadata().ok()?;
     (rustix::process::geteuid().is_root() && found.uid() != 0).then(|| (found.uid(), found.gid()))
-}
-
-/// Locks the directory itself, so that there is no lock file to lose.
-fn lock(path: &Path) -> Result<File> {
-    /// A process that was just killed lets go a moment later.
-    const PATIENCE: Duration = Duration::from_secs(1);
-    let (dir, began) = (File::open(path).with_context(|| format!("cannot open {}", path.display()))?, Instant::now());
-    loop {
-        match dir.try_lock() {
-            Ok(()) => return Ok(dir),
-            Err(TryLockError::WouldBlock) if began.elapsed() < PATIENCE => {
-                std::thread::sleep(Duration::from_millis(10))
-            }
-            Err(TryLockError::WouldBlock) => {
-                bail!("another edge-agent is using {}; stop it, or give this one its own `data_dir`", path.display())
-            }
-            Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
-        }
-    }
 }

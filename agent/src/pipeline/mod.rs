@@ -29,8 +29,8 @@ use crate::process::Crew;
 use crate::route::{Destination, Router, Routes};
 use crate::source::central::hosts::Hosts;
 use crate::source::listener::Bound;
-use crate::source::taildir::FileState;
-use crate::source::{Intake, Post, Progress};
+use crate::source::taildir::{FileState, Globs};
+use crate::source::{Intake, Post, Progress, Roster};
 use crate::store::{self, Buffers, Yard};
 pub use blueprint::Blueprint;
 pub use data_dir::{DataDir, foreign_owner};
@@ -40,6 +40,7 @@ pub use spool_view::SpoolView;
 struct RunningSource {
     signature: String,
     fragment: Option<PathBuf>,
+    globs: Option<Arc<Globs>>,
     intake: Intake,
     crew: Crew,
     inquiries: mpsc::Sender<oneshot::Sender<Vec<FileState>>>,
@@ -123,6 +124,8 @@ impl Pipeline {
             |fragment: &Option<PathBuf>| fragment.as_ref().is_some_and(|file| config.skipped.contains_key(file));
         sources.retain(|_, source| !is_skipped(&source.fragment));
 
+        let writable = timeout(Duration::from_secs(5), self.data.spool.flush()).await;
+        anyhow::ensure!(writable.is_ok(), "the spool cannot be written at the moment; see `edge-agent status`");
         self.whole = false;
         // The sources of a fragment that has gone bad run on as they were.
         let replaced = |name: &String, running: &mut RunningSource| {
@@ -147,7 +150,10 @@ impl Pipeline {
         (self.config, self.routes) = (config, routes);
         self.router.lock().adopt(&self.routes)?;
 
-        let names = Arc::<[String]>::from_iter(sources.keys().chain(self.sources.keys()).cloned());
+        let running = self.sources.iter().map(|(name, source)| (name.clone(), source.globs.clone()));
+        let names = Arc::new(Roster::from_iter(
+            running.chain(sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()))),
+        ));
         for (name, source) in sources {
             if let Some(running) = self.sources.get_mut(&name) {
                 running.intake.reconfigure(source.processor);
@@ -168,8 +174,18 @@ impl Pipeline {
             let (signature, fragment, sockets) =
                 (source.signature, source.fragment, sockets.remove(&name).unwrap_or_default());
             (source.prepared.start)(post)?;
-            self.sources
-                .insert(name, RunningSource { signature, fragment, intake, crew, inquiries, _sockets: sockets });
+            self.sources.insert(
+                name,
+                RunningSource {
+                    signature,
+                    fragment,
+                    globs: source.prepared.globs,
+                    intake,
+                    crew,
+                    inquiries,
+                    _sockets: sockets,
+                },
+            );
         }
         self.start_stores(stores)?;
         self.whole = true;
@@ -191,6 +207,7 @@ impl Pipeline {
             data_dir: self.data.path.clone(),
             spool: self.data.spool.clone(),
             dead: self.data.dead.clone(),
+            dead_end: self.router.lock().dead_end.clone(),
             buffers: self.buffers.clone(),
             winding_down: self.outlet.winding_down.clone(),
             lanes: self.outlet.lanes.clone(),
@@ -200,7 +217,7 @@ impl Pipeline {
             shared: HashMap::new(),
         };
         let mut destinations = BTreeMap::new();
-        self.buffers.lock().begin();
+        self.buffers.lock().begin(&self.config.stores);
         for (name, start, codec) in stores {
             let store = start(&mut yard)?;
             self.outlet.healths.insert(name.clone(), store.health());

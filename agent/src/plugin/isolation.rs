@@ -98,6 +98,7 @@ impl Runner {
     }
 
     fn attempt<T>(&mut self, batch: &Batch, call: &impl Fn(&mut Instance, &Batch) -> Result<T>) -> Result<T> {
+        crate::observe::still_moving();
         let fresh = || self.plugin.instantiate(&self.config, self.limits, self.observer.clone());
         let mut instance = self.instance.take().map_or_else(fresh, Ok)?;
         let result = call(&mut instance, batch)?;

@@ -60,7 +60,8 @@ impl Lane {
             if let Some(stored) = reader.next().await.filter(|stored| within(stored.at))
                 && let Some(frame) = self.select(leg, &stored.frame)
             {
-                let size = frame.bytes().len().min(WINDOW_BYTES) as u32;
+                // A store that takes a frame apart holds it unpacked.
+                let size = frame.bytes().len().max(frame.payload_size() / 4).min(WINDOW_BYTES) as u32;
                 let lease = Lease::new(self.window.clone().acquire_many_owned(size).await.expect("never closed"));
                 let (events, weak) = (frame.events(), Arc::downgrade(&lease));
                 let floor = bookmark.position().seq;

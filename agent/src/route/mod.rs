@@ -44,7 +44,7 @@ pub struct Backlog {
 pub struct Router {
     dir: PathBuf,
     spool: Spool,
-    dead_end: Arc<dyn Store>,
+    pub dead_end: Arc<dyn Store>,
     plan: Plan,
     /// By leg. They outlive the lanes, so the spool keeps its backlog through a reload.
     bookmarks: BTreeMap<u64, Arc<Bookmark>>,

@@ -20,6 +20,9 @@ pub struct Leg {
     pub until: Option<Position>,
     /// A category belongs to the leg if each of these holds.
     conditions: Vec<Condition>,
+    /// The stores that have their own leg over this stretch and have existed ever since: the
+    /// name that each had then, and has now.
+    siblings: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,21 +73,37 @@ impl Plan {
     pub fn changed_to(&self, routes: &Routes, head: Position, reached: impl Fn(&Leg) -> Position) -> Plan {
         let unchanged = *routes == self.routes && !self.legs.is_empty();
         let generation = self.generation + u64::from(!unchanged);
-        let mut legs = Vec::new();
+        let now_named = |store: &String| {
+            if routes.0.contains_key(store) { Some(store.clone()) } else { self.renamed(store, routes) }
+        };
+        let (mut legs, mut orphans) = (Vec::new(), Vec::new());
         for leg in &self.legs {
             let until = if unchanged { leg.until } else { leg.until.or(Some(head)) };
             if until.is_some_and(|until| reached(leg) >= until) {
                 continue;
             }
-            let leg = Leg { until, ..leg.clone() };
-            match &leg.store {
-                Some(store) if !routes.0.contains_key(store) => match self.renamed(store, routes) {
-                    Some(name) => legs.push(Leg { store: Some(name), ..leg }),
-                    None => legs.extend(heirs(&leg, reached(&leg), routes)),
-                },
-                _ => legs.push(leg),
+            let siblings =
+                leg.siblings.iter().filter_map(|(then, now)| Some((then.clone(), now_named(now)?))).collect();
+            match leg.store.as_ref().map(now_named) {
+                Some(None) => orphans.push(Leg { until, siblings, from: reached(leg), ..leg.clone() }),
+                store => legs.push(Leg { until, siblings, store: store.flatten(), ..leg.clone() }),
             }
         }
+        // What several of them owed alike is passed on once, by the one that is furthest behind.
+        orphans.sort_by_key(|leg| leg.from);
+        for (index, orphan) in orphans.iter().enumerate() {
+            let twins = orphans[..index].iter().filter(|other| other.until == orphan.until).filter_map(|other| {
+                match &other.conditions[..] {
+                    [Condition::Sends(routes, store)] => Some(Condition::DoesNotSend(routes.clone(), store.clone())),
+                    _ => None,
+                }
+            });
+            legs.extend(heirs(
+                &Leg { conditions: orphan.conditions.iter().cloned().chain(twins).collect(), ..orphan.clone() },
+                routes,
+            ));
+        }
+        legs.sort_by_key(|leg| (leg.until.is_none(), leg.until));
         if !unchanged {
             // With no earlier plan, all that the spool holds is still owed.
             let from = if self.legs.is_empty() { Position::default() } else { head };
@@ -94,6 +113,7 @@ impl Plan {
                 from,
                 until: None,
                 conditions: vec![condition],
+                siblings: routes.0.keys().map(|name| (name.clone(), name.clone())).collect(),
             }));
         }
         Plan { routes: routes.clone(), generation, legs }
@@ -117,12 +137,12 @@ fn takers(routes: &Routes) -> impl Iterator<Item = (Option<String>, Condition)> 
     stores.chain([(None, Condition::HasNoRoute(routes.clone()))])
 }
 
-fn heirs(leg: &Leg, from: Position, routes: &Routes) -> impl Iterator<Item = Leg> {
+fn heirs(leg: &Leg, routes: &Routes) -> impl Iterator<Item = Leg> {
     takers(routes).map(move |(store, condition)| {
-        let mut conditions = leg.conditions.clone();
-        conditions.push(condition);
-        conditions.extend(store.clone().map(|store| Condition::DoesNotSend(leg.first_routes().clone(), store)));
-        Leg { id: leg_id(leg.id, &store), store, from, until: leg.until, conditions }
+        let served = leg.siblings.iter().filter(|(_, now)| Some(now) == store.as_ref());
+        let unserved = served.map(|(then, _)| Condition::DoesNotSend(leg.first_routes().clone(), then.clone()));
+        let conditions = leg.conditions.iter().cloned().chain([condition]).chain(unserved).collect();
+        Leg { id: leg_id(leg.id, &store), store, conditions, ..leg.clone() }
     })
 }
 
@@ -162,6 +182,21 @@ mod tests {
         assert_eq!(backlog_goes_to(&plan, "web"), ["b"]);
         assert_eq!(backlog_goes_to(&plan, "db"), ["b"]);
         assert_eq!(backlog_goes_to(&plan, "x"), ["dead"]);
+    }
+
+    #[test]
+    fn two_stores_that_become_one_pass_their_backlog_on_once() {
+        let (_, plan) = change(&[("a", &[]), ("b", &[])], &[("c", &[])]);
+        assert_eq!(backlog_goes_to(&plan, "web"), ["c"]);
+    }
+
+    #[test]
+    fn a_store_that_was_away_does_not_count_as_served() {
+        let (_, mut plan) = change(&[("a", &[]), ("b", &[])], &[("a", &[])]);
+        for stores in [&[("a", &[][..]), ("b", &[])][..], &[("b", &[])]] {
+            plan = plan.changed_to(&routes(stores), HEAD, |leg| leg.from);
+        }
+        assert!(backlog_goes_to(&plan, "web").contains(&"b"));
     }
 
     #[test]

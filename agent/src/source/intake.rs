@@ -9,8 +9,10 @@ use super::rate::{Pacer, Rate};
 use crate::event::{Batch, Codec, Frame, Nanos, Shared, now};
 use crate::interceptor::Chain;
 use crate::observe::metrics::{self, Metric};
-use crate::route::Routes;
 use crate::spool::{Cursor, Entry, Spool, Synced};
+
+/// Whether some store takes a category.
+pub type Deliverable = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
 
 /// The part of a source's settings that a reload changes while the source runs on.
 pub struct Processor {
@@ -18,13 +20,13 @@ pub struct Processor {
     pub chain: Chain,
     pub rate_limit: Option<Rate>,
     pub codec: Codec,
-    pub routes: Arc<Routes>,
+    pub deliverable: Deliverable,
 }
 
 /// What is looked at often, apart from the chain, which a slow plugin may hold for seconds.
 struct Gate {
     shared: Shared,
-    routes: Arc<Routes>,
+    deliverable: Deliverable,
     interceptors: Vec<String>,
     pacer: Pacer,
     /// The last events included dead letters, so the next wait for room there.
@@ -48,10 +50,10 @@ pub struct Intake(Arc<Core>);
 
 impl Gate {
     fn new(processor: &Processor) -> Gate {
-        let Processor { shared, chain, rate_limit, routes, .. } = processor;
+        let Processor { shared, chain, rate_limit, deliverable, .. } = processor;
         Gate {
             shared: shared.clone(),
-            routes: routes.clone(),
+            deliverable: deliverable.clone(),
             interceptors: chain.names.clone(),
             pacer: Pacer::new(*rate_limit),
             offends: false,
@@ -156,8 +158,8 @@ impl Intake {
 
     /// Whether some of these frames will end as dead letters.
     pub fn offends(&self, frames: &[Frame]) -> bool {
-        let routes = self.0.gate.lock().routes.clone();
-        frames.iter().any(|frame| frame.is_dead() || !frame.categories().all(|category| routes.has_route(category)))
+        let deliverable = self.0.gate.lock().deliverable.clone();
+        frames.iter().any(|frame| frame.is_dead() || !frame.categories().all(&*deliverable))
     }
 
     /// The frames that the batches become, from the interceptor that `first` picks. Dead letters go

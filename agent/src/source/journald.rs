@@ -73,7 +73,7 @@ impl Settings {
             let mut orphans = spool
                 .cursors(b"journald/")
                 .into_iter()
-                .filter(|(key, _)| !post.sources.iter().any(|other| key[9..] == *other.as_bytes()));
+                .filter(|(key, _)| !post.sources.keys().any(|other| key[9..] == *other.as_bytes()));
             let (inherited, mut cursors) = match spool.cursor(key.as_bytes()) {
                 Some(own) => (Some(own), Vec::new()),
                 None => {

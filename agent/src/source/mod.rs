@@ -35,7 +35,7 @@ use crate::interceptor;
 use crate::process::Crew;
 use crate::settings::{Origin, Size};
 use crate::wire::tls;
-pub use intake::{Intake, Processor};
+pub use intake::{Deliverable, Intake, Processor};
 use listener::Endpoint;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -98,12 +98,15 @@ pub struct Post {
     pub crew: Crew,
     /// Set with `--once`: read what exists, and end.
     pub once: Option<Arc<Progress>>,
-    /// The names of all sources, so that this one can take over what a renamed one left.
-    pub sources: Arc<[String]>,
+    /// All sources by name, so that this one can take over what another no longer reads.
+    pub sources: Arc<Roster>,
     pub hosts: Arc<central::hosts::Hosts>,
     /// Requests for the state of its files. A source that has none drops it.
     pub inquiries: mpsc::Receiver<oneshot::Sender<Vec<taildir::FileState>>>,
 }
+
+/// Each source, with the files that it follows if it does.
+pub type Roster = BTreeMap<String, Option<Arc<taildir::Globs>>>;
 
 /// How far the sources of a `--once` run have come.
 #[derive(Default)]
@@ -120,12 +123,13 @@ pub struct Prepared {
     pub endpoints: Vec<Endpoint>,
     /// A digest of its certificates, so that a reload sees when they change.
     pub credentials: Option<String>,
+    pub globs: Option<Arc<taildir::Globs>>,
     pub start: Box<dyn FnOnce(Post) -> Result<()> + Send>,
 }
 
 impl Prepared {
     fn new(start: impl FnOnce(Post) -> Result<()> + Send + 'static) -> Prepared {
-        Prepared { endpoints: Vec::new(), credentials: None, start: Box::new(start) }
+        Prepared { endpoints: Vec::new(), credentials: None, globs: None, start: Box::new(start) }
     }
 }
 

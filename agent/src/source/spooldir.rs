@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -61,6 +60,8 @@ pub enum WhenDone {
 
 /// A file that was written to this recently may not be complete.
 const SETTLING: Nanos = SECOND;
+/// The same, where the kernel does not say whether the file is still open.
+const SETTLING_BLIND: Nanos = 60 * SECOND;
 /// So many files share one sync.
 const FILES_AT_ONCE: usize = 1000;
 
@@ -285,9 +286,10 @@ impl Reader {
                 batches.push(self.lines.feed(buffer, back, shared.clone()));
                 self.post.once.iter().for_each(|progress| _ = progress.read_bytes.fetch_add(fresh as u64, Relaxed));
             }
-            let settled = || {
-                (now() - stamp.modified).abs() >= SETTLING
-                    && (self.post.once.is_some() || !is_open_for_writing(&content))
+            let settled = || match (now() - stamp.modified).abs() {
+                ..SETTLING => false,
+                _ if self.post.once.is_some() => true,
+                silence => content.has_writer().map_or(silence >= SETTLING_BLIND, |writer| !writer),
             };
             let ended = fresh < size && settled();
             if ended && content.fault().is_none() {
@@ -330,20 +332,5 @@ impl Reader {
             .find(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists))
             .expect("endless")
             .map(|()| true)
-    }
-}
-
-/// The kernel refuses a read lease on such a file. Where leases are not allowed, it says no.
-fn is_open_for_writing(content: &Content) -> bool {
-    const F_SETSIG: i32 = 10;
-    let descriptor = content.file.as_raw_fd();
-    // SAFETY: these calls take an open descriptor and integers. The signal that a broken lease
-    // sends is set to one that is ignored by default.
-    unsafe {
-        libc::fcntl(descriptor, F_SETSIG, libc::SIGURG);
-        let refused = libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_RDLCK) != 0
-            && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
-        libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_UNLCK);
-        refused
     }
 }

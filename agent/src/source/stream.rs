@@ -5,16 +5,21 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::funnel::Funnel;
-use super::lines::{Held, Joiner, Joining, Splitter};
-use crate::event::{Attribute, Batch, HOST_HEADER, Shared};
+use super::lines::{Held, Joiner, Joining, PARTIAL, Splitter};
+use crate::event::{Attribute, Batch, BatchBuilder, HOST_HEADER, Shared};
 use crate::wire::tls;
 
 /// Room before each read for the line that the last one left unfinished.
 const HEADROOM: usize = 1024;
 /// How much of what has already arrived is still taken when the source stops.
 const LAST_CALL: usize = 8 << 20;
+
+/// Unfinished lines longer than this share one budget, past which they go out in pieces.
+const ALWAYS_HELD: usize = 8 << 10;
+static LONG_LINES: Semaphore = Semaphore::const_new(64 << 20);
 
 /// Turns one stream's bytes into events.
 pub trait Framing: Send {
@@ -23,6 +28,12 @@ pub trait Framing: Send {
 
     /// What is left at the end.
     fn finish(&mut self, shared: Shared) -> Vec<Batch>;
+
+    /// How much of an unfinished event it holds.
+    fn held(&self) -> usize;
+
+    /// Lets that go as a piece, to free its memory.
+    fn spill(&mut self, shared: Shared) -> Batch;
 
     /// Whether a second of silence completes an event.
     fn is_pending(&self) -> bool {
@@ -66,6 +77,16 @@ impl Framing for Lines {
         vec![self.join(last), self.joining.release(true, shared)]
     }
 
+    fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    fn spill(&mut self, shared: Shared) -> Batch {
+        let mut out = BatchBuilder::default();
+        self.splitter.end_line(&mut self.held, &Attribute::packed([PARTIAL]), &mut out);
+        self.join(out.finish(shared))
+    }
+
     fn is_pending(&self) -> bool {
         self.joining.has_record()
     }
@@ -101,6 +122,7 @@ pub struct Reader<R, F> {
     /// A read starts small and grows while it is filled, so an idle stream holds little.
     size: usize,
     last_call: usize,
+    holding: Option<SemaphorePermit<'static>>,
     ended: Option<Result<()>>,
 }
 
@@ -116,6 +138,7 @@ impl<R: AsyncRead + Unpin, F: Framing> Reader<R, F> {
             idle_timeout: None,
             size: Self::SMALLEST,
             last_call: LAST_CALL,
+            holding: None,
             ended: None,
         }
     }
@@ -150,7 +173,13 @@ impl<R: AsyncRead + Unpin, F: Framing> Reader<R, F> {
         self.ended = Some(match read {
             Some(Ok(count @ 1..)) => {
                 self.size = (count * 4).max(Self::SMALLEST);
-                return Some(vec![self.framing.feed(buffer, HEADROOM, shared)]);
+                let mut batches = vec![self.framing.feed(buffer, HEADROOM, shared.clone())];
+                self.holding = None;
+                if self.framing.held() > ALWAYS_HELD {
+                    self.holding = LONG_LINES.try_acquire_many(self.framing.held() as u32).ok();
+                    batches.extend(self.holding.is_none().then(|| self.framing.spill(shared)));
+                }
+                return Some(batches);
             }
             None if self.framing.is_pending() => return Some(vec![self.framing.after_silence(shared)]),
             None => Err(anyhow::anyhow!("it was idle for longer than `idle_timeout`")),

@@ -130,6 +130,9 @@ struct State {
     head: Position,
     /// Segments before this were deleted on purpose.
     floor_seq: u64,
+    /// Where the count of dropped frames began. Those before it were on their way to a store,
+    /// and are lost too if a reader has to start among them again.
+    dropped_from: Option<Position>,
     /// The segment in which the last snapshot was taken.
     covered_seq: u64,
     segments: VecDeque<Segment>,
@@ -167,6 +170,7 @@ impl Spool {
     /// Recovers what `dir` holds. `name` is how messages call this spool.
     pub fn open(name: &str, dir: &Path, limits: Limits) -> Result<Spool> {
         crate::disk::make_private_dir(dir)?;
+        let lock = crate::disk::lock_dir(dir)?;
         let state = recovery::recover(dir).with_context(|| format!("cannot open {}", dir.display()))?;
         let core = Arc::new(Core {
             dir: dir.to_owned(),
@@ -179,7 +183,7 @@ impl Spool {
         });
         let mut writer = writer::Writer::new(name, core.clone());
         writer.check_room();
-        *core.writer.lock() = Some(crate::process::thread("spool", move || writer.run()));
+        *core.writer.lock() = Some(crate::process::thread("spool", move || (writer.run(), drop(lock)).0));
         Ok(Spool(core))
     }
 

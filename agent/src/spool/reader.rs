@@ -62,6 +62,13 @@ impl Reader {
         let id = fastrand::u64(..);
         let mut state = core.state.lock();
         let next = from.min(state.head);
+        if let Some(counted) = state.dropped_from.take_if(|counted| next < *counted) {
+            observe::lose(
+                counted.events - next.events,
+                "spool_full",
+                "they were dropped from the spool, and no store had confirmed them",
+            );
+        }
         state.readers.insert(id, Progress { next, released_seq: next.seq });
         drop(state);
         Reader { hold: Arc::new(Hold { core, id }), next, loaded: VecDeque::new(), scanner: None, suspect: None }

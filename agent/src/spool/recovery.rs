@@ -19,6 +19,7 @@ pub struct Snapshot<'a> {
     pub covers: (u64, u64),
     pub head: Position,
     pub floor_seq: u64,
+    pub dropped_from: Option<Position>,
     pub cursors: Cow<'a, BTreeMap<Bytes, Bytes>>,
 }
 
@@ -39,6 +40,7 @@ pub fn recover(dir: &Path) -> Result<State> {
     let mut state = State {
         head: snapshot.head,
         floor_seq: snapshot.floor_seq,
+        dropped_from: snapshot.dropped_from,
         covered_seq: snapshot.covers.0,
         cursors: snapshot.cursors.into_owned(),
         ..State::default()

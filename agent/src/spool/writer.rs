@@ -43,7 +43,10 @@ impl Writer {
     pub fn run(mut self) {
         loop {
             let closing = self.wait_for_work();
-            self.commit_queue();
+            // A later commit would move cursors past what this one held.
+            if !self.commit_queue() {
+                return self.core.state.lock().queue.clear();
+            }
             if let Err(error) = self.free_segments(closing) {
                 observe::warn_rarely("spool", format_args!("cannot tidy {}: {error}", self.core.dir.display()));
             }
@@ -77,7 +80,8 @@ impl Writer {
         }
     }
 
-    fn commit_queue(&mut self) {
+    /// Returns false if the spool closed before the commit could be made.
+    fn commit_queue(&mut self) -> bool {
         let queue = {
             let mut state = self.core.state.lock();
             state.queued_bytes = 0;
@@ -91,9 +95,9 @@ impl Writer {
             waiting.push(done);
         }
         let cursors: Vec<_> = cursors.into_iter().map(|(key, value)| Cursor { key, value }).collect();
-        if (frames.is_empty() && cursors.is_empty()) || self.commit(frames, cursors) {
-            waiting.into_iter().for_each(|done| _ = done.send(()));
-        }
+        let synced = (frames.is_empty() && cursors.is_empty()) || self.commit(frames, cursors);
+        waiting.into_iter().filter(|_| synced).for_each(|done| _ = done.send(()));
+        synced
     }
 
     /// Tries until the commit is synced, or returns false if the spool closes first.
@@ -200,7 +204,13 @@ impl Writer {
     fn snapshot(&mut self, covers: (u64, u64)) -> io::Result<()> {
         let state = self.core.state.lock();
         let cursors = Cow::Borrowed(&state.cursors);
-        let record = disk::encode(&Snapshot { covers, head: state.head, floor_seq: state.floor_seq, cursors });
+        let record = disk::encode(&Snapshot {
+            covers,
+            head: state.head,
+            floor_seq: state.floor_seq,
+            dropped_from: state.dropped_from,
+            cursors,
+        });
         drop(state);
         disk::save_twice(&snapshot_path(&self.core.dir), &record)?;
         self.core.state.lock().covered_seq = covers.0;
@@ -253,6 +263,8 @@ impl Writer {
             let first = scanner.and_then(|mut scanner| scanner.next(oldest_kept.size).ok()?);
             let to = first.map_or(state.head, |found| found.0.first);
             let from = state.readers.values().map(|reader| reader.next).min().unwrap_or(to);
+            state.dropped_from =
+                state.dropped_from.filter(|earlier| earlier.seq > state.released_seq()).or(Some(from.min(to)));
             match state.newly_lost(from, to) {
                 0 => {}
                 lost => observe::lose(lost, "spool_full", "the spool is full and when_full is \"drop_oldest\""),

@@ -1,9 +1,9 @@
 //! `buffer`: a spool of its own in front of one store.
 //!
 //! Buffers outlive configurations. When one is removed with a backlog, that goes back through
-//! the routes; or, where its siblings in a `multi` have those events already, to the dead letters.
+//! the routes; or, where that would repeat them into another store, to the dead letters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::delivery::{Inlet, Store, receipt};
 use crate::disk;
 use crate::event::{Codec, Frame};
 use crate::route::{Backlog, Destination, Router, Routes};
-use crate::settings::{Origin, Size};
+use crate::settings::Size;
 use crate::spool::{Cursor, Entry, Limits, Spool, WhenFull};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -40,20 +40,22 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
+    pub fn prepare(&self, outer: &super::Settings, site: &Site) -> Result<Prepared> {
         ensure!(
             self.store.categories.is_empty(),
             "a buffer's store takes all that the buffer does; move `categories` up"
         );
         let (child, codec, bucket) = (self.store.prepare(site)?, self.store.codec(), site.bucket);
-        let suffix = bucket.map_or(String::new(), |bucket| format!("/{bucket}"));
-        let dir = self.dir.as_ref().map(|dir| origin.resolve(format!("{}{suffix}", dir.display())));
-        let (name, copied) = (name + &suffix, !site.copies.is_empty());
+        let dir = self
+            .dir
+            .as_ref()
+            .map(|dir| outer.origin.resolve(dir))
+            .map(|dir| bucket.map_or(dir.clone(), |bucket| dir.join(bucket.to_string())));
         let limits = Limits { max_size: self.max_size.map_or(1 << 30, |size| size.0), when_full: self.when_full };
-        let identity = format!("{name} {:?}", site.copies);
+        let record = Record { name: outer.name(), categories: outer.categories.to_vec(), bucket, copied: site.copied };
         Ok(Box::new(move |yard| {
             let buffers = yard.buffers.clone();
-            let (spool, inlet, router) = buffers.lock().claim(&name, identity, dir, copied, limits, &yard.dead)?;
+            let (spool, inlet, router) = buffers.lock().claim(record.clone(), dir, limits, &yard.dead)?;
             let feeding_epoch = std::mem::replace(&mut yard.epoch, spool.epoch());
             let child: Arc<dyn Store> = Arc::new(Numbered(bucket, child(yard)?));
             yard.epoch = feeding_epoch;
@@ -62,7 +64,7 @@ impl Settings {
                 &yard.lanes,
                 &yard.winding_down,
             );
-            let (store, mailbox) = mailbox::open(&name);
+            let (store, mailbox) = mailbox::open(&record.label());
             yard.crew.spawn_until_stop(fill(mailbox, spool, inlet));
             Ok(store)
         }))
@@ -90,11 +92,24 @@ async fn fill(mut mailbox: Mailbox, spool: Spool, inlet: Arc<Mutex<Inlet>>) {
 }
 
 /// What is remembered of a buffer after the configuration has forgotten it.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Record {
     name: String,
-    /// Whether it stood in a `multi`.
+    categories: Vec<String>,
+    bucket: Option<u32>,
+    /// Some other store got the same events.
     copied: bool,
+}
+
+impl Record {
+    fn label(&self) -> String {
+        self.bucket.map_or(self.name.clone(), |bucket| format!("{} of bucket {bucket}", self.name))
+    }
+
+    /// Whether its events can go through the routes again, and be neither repeated nor sorted twice.
+    fn can_be_rerouted(&self) -> bool {
+        !self.copied && self.bucket.is_none()
+    }
 }
 
 struct Open {
@@ -121,7 +136,25 @@ impl Buffers {
     }
 
     /// Before a configuration's stores start.
-    pub fn begin(&mut self) {
+    pub fn begin(&mut self, stores: &[super::Settings]) {
+        let buffers = stores
+            .iter()
+            .flat_map(super::Settings::family)
+            .filter(|store| matches!(store.kind, super::Kind::Buffer(_)));
+        let (wanted, known) = (
+            BTreeSet::from_iter(buffers.map(|store| (store.name(), store.categories.to_vec()))),
+            BTreeSet::from_iter(self.records.values().map(|record| (record.name.clone(), record.categories.clone()))),
+        );
+        // One gone and one new is one renamed, as when the address behind it is corrected.
+        if let ([old], [new]) =
+            (&Vec::from_iter(known.difference(&wanted))[..], &Vec::from_iter(wanted.difference(&known))[..])
+            && old.1 == new.1
+        {
+            self.records
+                .values_mut()
+                .filter(|record| record.name == old.0)
+                .for_each(|record| record.name.clone_from(&new.0));
+        }
         self.open.values_mut().for_each(|open| open.claimed = false);
     }
 
@@ -147,26 +180,25 @@ impl Buffers {
     #[expect(clippy::type_complexity)]
     fn claim(
         &mut self,
-        name: &str,
-        identity: String,
+        record: Record,
         dir: Option<PathBuf>,
-        copied: bool,
         limits: Limits,
         dead: &Spool,
     ) -> Result<(Spool, Arc<Mutex<Inlet>>, Arc<Mutex<Router>>)> {
         let is_claimed = |dir: &OsString| self.open.get(dir).is_some_and(|open| open.claimed);
-        let mut own = (0..)
-            .map(|twin| OsString::from(&crate::process::sha256_hex(format!("{identity} {twin}").as_bytes())[..16]));
-        let dir = dir.map_or_else(|| own.find(|dir| !is_claimed(dir)).expect("endless"), Into::into);
+        let is_own = |(dir, old): &(&OsString, &Record)| {
+            (&old.name, old.bucket) == (&record.name, record.bucket) && Path::new(dir).is_relative() && !is_claimed(dir)
+        };
+        let own = || {
+            self.records
+                .iter()
+                .find(is_own)
+                .map_or_else(|| format!("{:016x}", crate::process::random()).into(), |(dir, _)| dir.clone())
+        };
+        let dir = dir.map_or_else(own, Into::into);
         ensure!(!is_claimed(&dir), "two buffers have the directory {}; give each its own", dir.display());
-        if self
-            .records
-            .insert(dir.clone(), Record { name: name.to_owned(), copied })
-            .is_none_or(|old| old.copied != copied)
-        {
-            self.save()?;
-        }
-        let open = self.load(&dir, name, limits, dead)?;
+        self.records.insert(dir.clone(), record.clone());
+        let open = self.load(&dir, &record.label(), limits, dead)?;
         open.spool.set_limits(limits);
         open.claimed = true;
         Ok((open.spool.clone(), open.inlet.clone(), open.router.clone()))
@@ -174,6 +206,9 @@ impl Buffers {
 
     /// After they have started: passes on the backlog of each buffer that none of them is.
     pub fn drain_unclaimed(&mut self, yard: &Yard) -> Result<()> {
+        if !self.records.is_empty() {
+            self.save()?;
+        }
         for (dir, record) in self.records.clone() {
             let open =
                 self.load(&dir, &record.name, Limits { max_size: u64::MAX, when_full: WhenFull::Pause }, &yard.dead)?;
@@ -191,7 +226,7 @@ impl Buffers {
                 }
                 continue;
             }
-            let heir = if record.copied { yard.dead.clone() } else { yard.spool.clone() };
+            let heir = if record.can_be_rerouted() { yard.spool.clone() } else { yard.dead.clone() };
             let (store, mailbox) = mailbox::open(&record.name);
             tracing::info!("store {} is gone from the configuration; passing its backlog on", record.name);
             yard.crew.spawn_until_stop(bequeath(mailbox, heir, record));
@@ -207,10 +242,7 @@ impl Buffers {
     pub fn backlog(&self) -> Vec<Backlog> {
         self.open
             .iter()
-            .map(|(dir, open)| Backlog {
-                store: self.records[dir].name.clone(),
-                events: open.router.lock().undelivered(),
-            })
+            .map(|(dir, open)| Backlog { store: self.records[dir].label(), events: open.router.lock().undelivered() })
             .collect()
     }
 
@@ -234,7 +266,7 @@ async fn bequeath(mut mailbox: Mailbox, heir: Spool, record: Record) {
                 cursors: vec![Cursor::set(key, &parcel.id.seq)],
                 urgent: false,
             };
-            if record.copied {
+            if !record.can_be_rerouted() {
                 let reason = format!("the store {} was removed before it had delivered its copy", record.name);
                 let batches = dead_letters::unpack_or_count(&parcel.frame).into_iter();
                 entry.frames = Frame::pack_dead(

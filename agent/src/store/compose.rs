@@ -2,7 +2,7 @@
 
 use tokio::sync::watch;
 
-use crate::delivery::{Health, Parcel, Receipt};
+use crate::delivery::{Health, Receipt};
 
 /// A health that follows the children's: up when `enough` says so of how many are up.
 pub fn combined_health(
@@ -35,12 +35,4 @@ pub fn all(receipts: Vec<Receipt>) -> Receipt {
             receipt.await;
         }
     })
-}
-
-/// For the part of a frame that no child of a store takes.
-pub fn refuse(dead: &crate::spool::Spool, parcel: &Parcel) -> Receipt {
-    let (dead, batches) = (dead.clone(), crate::dead_letters::unpack_or_count(&parcel.frame));
-    Box::pin(
-        async move { crate::dead_letters::refuse(&dead, batches, "no child of its store takes this category").await },
-    )
 }

@@ -73,7 +73,8 @@ fn printer(name: &'static str, print: impl Fn(&Batch) -> io::Result<()> + Send +
                 let _ = delivery.done.send(());
             }
         };
-        yard.crew.spawn_thread(name, async move { _ = crew.unless_stopping(work).await });
+        // In a crew that nobody waits for, since a reader that is stuck must not hold up a reload.
+        crate::process::Crew::new().spawn_thread(name, async move { _ = crew.unless_stopping(work).await });
         Ok(store)
     })
 }

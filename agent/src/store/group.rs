@@ -19,7 +19,6 @@ use crate::event::Codec;
 use crate::process::Crew;
 use crate::route::Categories;
 use crate::settings::Period;
-use crate::spool::Spool;
 use crate::{dead_letters, wildcard};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -42,7 +41,7 @@ impl Settings {
         let categories = Vec::from_iter(self.stores.iter().map(|store| store.categories.to_vec()));
         Ok(Box::new(move |yard| {
             let children = categories.into_iter().zip(super::start_children(children, yard)?);
-            Ok(start(policy, children.collect(), codec, yard.dead.clone(), &yard.crew))
+            Ok(start(policy, children.collect(), codec, yard.dead_end.clone(), &yard.crew))
         }))
     }
 }
@@ -63,7 +62,7 @@ type Choices = u64;
 struct Group {
     categories: Vec<Categories>,
     codec: Codec,
-    dead: Spool,
+    dead_end: Arc<dyn Store>,
     arrivals: mpsc::UnboundedSender<(Choices, Delivery)>,
     health: Health,
 }
@@ -72,7 +71,7 @@ fn start(
     policy: Policy,
     children: Vec<(Categories, Arc<dyn Store>)>,
     codec: Codec,
-    dead: Spool,
+    dead_end: Arc<dyn Store>,
     crew: &Crew,
 ) -> Arc<dyn Store> {
     let (categories, stores): (Vec<_>, Vec<_>) = children.into_iter().unzip();
@@ -82,7 +81,7 @@ fn start(
         stores.into_iter().map(|store| Child { store, up_since: Some(Instant::now()), flights: VecDeque::new() });
     crew.spawn_until_stop(Dispatcher { policy, children: children.collect() }.run(queue, healths.clone()));
     let health = compose::combined_health(healths, crew, |up| up > 0);
-    Arc::new(Group { categories, codec, dead, arrivals, health })
+    Arc::new(Group { categories, codec, dead_end, arrivals, health })
 }
 
 impl Group {
@@ -93,7 +92,7 @@ impl Group {
 
     fn dispatch(&self, choices: Choices, parcel: Parcel) -> Receipt {
         if choices == 0 {
-            return compose::refuse(&self.dead, &parcel);
+            return self.dead_end.send(parcel);
         }
         let (done, stored) = oneshot::channel();
         let _ = self.arrivals.send((choices, Delivery { parcel, done }));
@@ -219,11 +218,10 @@ mod tests {
     use super::super::mailbox::{self, Mailbox};
     use super::*;
 
-    fn group(policy: Policy) -> (Arc<dyn Store>, [Mailbox; 2], tempfile::TempDir) {
-        let dir = tempfile::tempdir().unwrap();
-        let dead = Spool::open("dead", dir.path(), crate::spool::Settings::default().dead_letter_limits()).unwrap();
+    fn group(policy: Policy) -> (Arc<dyn Store>, [Mailbox; 2]) {
+        let dead = Arc::new(super::super::console::Null {});
         let ((a, first), (b, second)) = (mailbox::open("a"), mailbox::open("b"));
-        (start(policy, vec![(vec![], a), (vec![], b)], Codec::Plain, dead, &Crew::new()), [first, second], dir)
+        (start(policy, vec![(vec![], a), (vec![], b)], Codec::Plain, dead, &Crew::new()), [first, second])
     }
 
     async fn arrived(mailbox: &mut Mailbox) -> Vec<Delivery> {
@@ -237,7 +235,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_unconfirmed_parcels_move_and_the_primary_gets_its_place_back() {
-        let (store, [mut primary, mut standby], _dir) = group(Policy::Failover);
+        let (store, [mut primary, mut standby]) = group(Policy::Failover);
         let mut receipts = Vec::from_iter((0..3).map(|seq| store.send(Parcel::of(seq, "c", &["x"]))));
         let mut taken = arrived(&mut primary).await;
         taken.remove(0).done.send(()).unwrap();
@@ -257,7 +255,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn with_every_child_down_parcels_wait_for_the_first_to_return() {
-        let (store, [primary, mut standby], _dir) = group(Policy::Failover);
+        let (store, [primary, mut standby]) = group(Policy::Failover);
         primary.condition.down("refused");
         standby.condition.down("refused");
         let _receipt = store.send(Parcel::of(0, "c", &["x"]));
@@ -268,7 +266,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn round_robin_shares_frames_and_skips_a_dead_child() {
-        let (store, [mut first, mut second], _dir) = group(Policy::RoundRobin);
+        let (store, [mut first, mut second]) = group(Policy::RoundRobin);
         let _receipts = Vec::from_iter((0..4).map(|seq| store.send(Parcel::of(seq, "c", &["x"]))));
         assert_eq!((seqs(&arrived(&mut first).await), seqs(&arrived(&mut second).await)), (vec![0, 2], vec![1, 3]));
         second.condition.down("refused");

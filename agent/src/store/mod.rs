@@ -83,8 +83,8 @@ pub struct Site {
     pub plugin_cache: PathBuf,
     /// Set below a `bucket` store.
     pub bucket: Option<u32>,
-    /// The names of the `multi` children on the way here. Their siblings get the same events.
-    pub copies: Vec<String>,
+    /// Some other store may get the same events.
+    pub copied: bool,
 }
 
 /// What the stores of one configuration share while they run.
@@ -92,6 +92,8 @@ pub struct Yard {
     pub data_dir: PathBuf,
     pub spool: Spool,
     pub dead: Spool,
+    /// For what no child of a store takes.
+    pub dead_end: Arc<dyn Store>,
     pub buffers: Arc<Mutex<Buffers>>,
     /// Tells what feeds a store to send no more, before `crew` stops.
     pub winding_down: CancellationToken,
@@ -153,6 +155,23 @@ impl Settings {
         })
     }
 
+    /// Where it and the stores below it write.
+    pub fn directories(&self) -> Vec<PathBuf> {
+        let dirs = self.family().into_iter().filter_map(|store| match &store.kind {
+            Kind::File(file) => Some(store.origin.resolve(file.path.fixed_dir())),
+            Kind::Buffer(buffer) => buffer.dir.as_ref().map(|dir| store.origin.resolve(dir)),
+            _ => None,
+        });
+        dirs.collect()
+    }
+
+    /// Whether an event that reaches this store reaches a leaf.
+    pub fn has_place_for(&self, category: &[u8]) -> bool {
+        let takes =
+            |child: &Settings| crate::wildcard::admits(&child.categories, category) && child.has_place_for(category);
+        self.children().is_empty() || self.children().iter().any(takes)
+    }
+
     pub fn prints(&self) -> bool {
         self.family().iter().any(|store| matches!(store.kind, Kind::Stdout(_)))
     }
@@ -174,7 +193,7 @@ impl Settings {
             Kind::RoundRobin(group) => group.prepare(group::Policy::RoundRobin, self.codec(), site),
             Kind::Multi(multi) => multi.prepare(self.codec(), site),
             Kind::Bucket(bucket) => bucket.prepare(self.codec(), &self.origin, site),
-            Kind::Buffer(buffer) => buffer.prepare(self.name(), &self.origin, site),
+            Kind::Buffer(buffer) => buffer.prepare(self, site),
             Kind::Stdout(_) => Ok(console::stdout()),
             Kind::Logger(logger) => Ok(logger.prepare()),
             Kind::Null(_) => Ok(Box::new(|_| Ok(Arc::new(console::Null {})))),

@@ -48,7 +48,7 @@ struct Multi {
     children: Vec<Child>,
     success: Success,
     codec: Codec,
-    dead: crate::spool::Spool,
+    dead_end: Arc<dyn Store>,
     health: Health,
 }
 
@@ -56,14 +56,8 @@ impl Settings {
     pub fn prepare(&self, codec: Codec, site: &Site) -> anyhow::Result<Prepared> {
         anyhow::ensure!(!self.stores.is_empty(), "`stores` is empty; list at least one");
         let (names, success) = (super::distinct_names(&self.stores), self.success);
-        let below =
-            |name: &String| Site { copies: [&site.copies[..], std::slice::from_ref(name)].concat(), ..site.clone() };
-        let prepared = self
-            .stores
-            .iter()
-            .zip(&names)
-            .map(|(store, name)| store.prepare(&below(name)))
-            .collect::<anyhow::Result<_>>()?;
+        let below = Site { copied: true, ..site.clone() };
+        let prepared = self.stores.iter().map(|store| store.prepare(&below)).collect::<anyhow::Result<_>>()?;
         let categories = self.stores.iter().map(|store| store.categories.to_vec());
         let labels = Vec::from_iter(names.into_iter().zip(categories));
         Ok(Box::new(move |yard| {
@@ -73,7 +67,13 @@ impl Settings {
             let health = compose::combined_health(healths, &yard.crew, move |up| up >= needed);
             let children =
                 labels.into_iter().zip(stores).map(|((name, categories), store)| Child { name, categories, store });
-            Ok(Arc::new(Multi { children: children.collect(), success, codec, dead: yard.dead.clone(), health }))
+            Ok(Arc::new(Multi {
+                children: children.collect(),
+                success,
+                codec,
+                dead_end: yard.dead_end.clone(),
+                health,
+            }))
         }))
     }
 }
@@ -81,9 +81,16 @@ impl Settings {
 impl Multi {
     fn copy(&self, takers: &[usize], parcel: Parcel) -> Receipt {
         if takers.is_empty() {
-            return compose::refuse(&self.dead, &parcel);
+            return self.dead_end.send(parcel);
         }
-        let children = takers.iter().map(|index| &self.children[*index]);
+        let mut children = Vec::from_iter(takers.iter().map(|index| &self.children[*index]));
+        // A child that is down would only hold its copies in memory until it next tries.
+        let up = Vec::from_iter(children.iter().copied().filter(|child| *child.store.health().borrow()));
+        if self.success == Success::Any && !up.is_empty() {
+            (up.len()..children.len()).for_each(|_| give_up(parcel.frame.events()));
+            children = up;
+        }
+        let children = children.into_iter();
         let copies =
             children.map(|child| (child, child.store.send(parcel.branch(child.name.as_bytes(), parcel.frame.clone()))));
         match self.success {
@@ -93,6 +100,10 @@ impl Multi {
             }
         }
     }
+}
+
+fn give_up(events: u64) {
+    observe::lose(events, "copy_given_up", "a child of a multi store with success = \"any\" is down");
 }
 
 /// Waits for one copy to be stored, and for each other one until it is too, or its store is down.
@@ -110,7 +121,7 @@ fn any(copies: Vec<(Health, Receipt)>, events: u64) -> Receipt {
             tokio::select! {
                 biased;
                 () = receipt => one_stored.cancel(),
-                () = hopeless => observe::lose(events, "copy_given_up", "a child of a multi store with success = \"any\" is down"),
+                () = hopeless => give_up(events),
             }
         }
     });

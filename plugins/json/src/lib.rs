@@ -68,11 +68,13 @@ fn filter(config: &mut Config, event: Event, out: &mut Output) -> Result {
     }
     let remove = Vec::from_iter(config.remove.iter().map(String::as_str));
     let touches = |(name, _): &(std::borrow::Cow<str>, _)| remove.iter().any(|path| path.starts_with(name.as_ref()));
+    let mut written = Ok(());
     let mut emitted = if object.0.iter().any(touches) {
-        out.emit_with(|out| write_without(&object, &remove, out))
+        out.emit_with(|out| written = write_without(&object, &remove, out))
     } else {
         out.keep()
     };
+    written?;
     for (header, value) in config.headers.iter().filter_map(|(header, field)| Some((header, object.get(field)?))) {
         emitted.set_header(header, &*value);
     }
@@ -82,34 +84,34 @@ fn filter(config: &mut Config, event: Event, out: &mut Output) -> Result {
     Ok(())
 }
 
-fn write_without(object: &Object, paths: &[&str], out: &mut Vec<u8>) {
+fn write_without(object: &Object, paths: &[&str], out: &mut Vec<u8>) -> Result {
     out.push(b'{');
     for (index, (name, value)) in object.0.iter().filter(|(name, _)| !paths.contains(&name.as_ref())).enumerate() {
         out.extend((index > 0).then_some(b','));
-        serde_json::to_writer(&mut *out, name).expect("writing into memory does not fail");
+        serde_json::to_writer(&mut *out, name)?;
         out.push(b':');
         let below = Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix(name.as_ref())?.strip_prefix('.')));
-        write_value(value.get(), &below, out);
+        write_value(value.get(), &below, out)?;
     }
     out.push(b'}');
+    Ok(())
 }
 
 /// A path goes through a list into each of its objects.
-fn write_value(json: &str, paths: &[&str], out: &mut Vec<u8>) {
-    if paths.is_empty() {
-        out.extend_from_slice(json.as_bytes());
-    } else if let Some(object) = Object::parse(json) {
-        write_without(&object, paths, out);
-    } else if let Ok(items) = serde_json::from_str::<Vec<&serde_json::value::RawValue>>(json) {
-        out.push(b'[');
-        for (index, item) in items.iter().enumerate() {
-            out.extend((index > 0).then_some(b','));
-            write_value(item.get(), paths, out);
+fn write_value(json: &str, paths: &[&str], out: &mut Vec<u8>) -> Result {
+    match json.as_bytes() {
+        [b'{', ..] if !paths.is_empty() => write_without(&serde_json::from_str(json)?, paths, out)?,
+        [b'[', ..] if !paths.is_empty() => {
+            out.push(b'[');
+            for (index, item) in serde_json::from_str::<Vec<&serde_json::value::RawValue>>(json)?.iter().enumerate() {
+                out.extend((index > 0).then_some(b','));
+                write_value(item.get(), paths, out)?;
+            }
+            out.push(b']');
         }
-        out.push(b']');
-    } else {
-        out.extend_from_slice(json.as_bytes());
+        other => out.extend_from_slice(other),
     }
+    Ok(())
 }
 
 edge_agent_sdk::interceptor!(filter);
@@ -141,6 +143,7 @@ mod tests {
         let line = r#"{"n":1.50,"pass\u0077ord":"x","user":[{"mail":1,"id":2}],"user.mail":3,"password":{}}"#;
         assert_eq!(run(config, &[line]).unwrap()[0].text(), r#"{"n":1.50,"user":[{"id":2}]}"#);
         assert!(run(config, &[r#"{"password":"x","cut"#]).is_err());
+        assert!(run(config, &[r#"{"user":{"\ud800":1,"mail":"x"}}"#]).is_err());
     }
 
     #[test]

@@ -64,10 +64,12 @@ pub struct Fleet {
     pub first_expiry: Option<i64>,
 }
 
+type SharedEntry = Arc<Mutex<Entry>>;
+
 pub struct Hosts {
     path: PathBuf,
     /// By name and host, since several machines may share a certificate.
-    entries: Mutex<BTreeMap<(String, String), Arc<Mutex<Entry>>>>,
+    entries: Mutex<BTreeMap<(String, String), SharedEntry>>,
     contact: tokio::sync::Notify,
 }
 
@@ -157,7 +159,7 @@ pub struct Visit(Standing);
 
 #[derive(Clone)]
 pub struct Standing {
-    entry: Arc<Mutex<Entry>>,
+    entry: SharedEntry,
     number: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -14,6 +15,11 @@ use super::WINDOW;
 pub fn strip_packing(name: &[u8]) -> Option<&[u8]> {
     let dot = memchr::memrchr(b'.', name)?;
     [&b".gz"[..], b".zst"].iter().any(|packed| name[dot..].eq_ignore_ascii_case(packed)).then_some(&name[..dot])
+}
+
+/// Whether the name is that of an archive that cannot be read here, and would pass for garbage.
+pub fn is_foreign_archive(name: &[u8]) -> bool {
+    [".xz", ".bz2", ".lz4", ".lzo", ".zip", ".br", ".Z"].iter().any(|extension| name.ends_with(extension.as_bytes()))
 }
 
 pub struct Content {
@@ -34,6 +40,7 @@ struct Unpacker {
 
 impl Content {
     pub fn open(path: &Path) -> io::Result<Content> {
+        crate::observe::still_moving();
         // Without the flag, a FIFO that took the file's place would block for ever.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         let name = path.as_os_str().as_bytes();
@@ -78,6 +85,23 @@ impl Content {
         }
     }
 
+    /// Whether some process has the file open for writing, which makes the kernel refuse a read
+    /// lease. `None` where leases are not allowed: only the owner, or CAP_LEASE, gets one.
+    pub fn has_writer(&self) -> Option<bool> {
+        const F_SETSIG: i32 = 10;
+        let descriptor = self.file.as_raw_fd();
+        // SAFETY: these calls take an open descriptor and integers. The signal that a broken lease
+        // sends is set to one that is ignored by default.
+        unsafe {
+            libc::fcntl(descriptor, F_SETSIG, libc::SIGURG);
+            if libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_RDLCK) != 0 {
+                return (io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(true);
+            }
+            libc::fcntl(descriptor, libc::F_SETLEASE, libc::F_UNLCK);
+        }
+        Some(false)
+    }
+
     pub fn is_sparse(&self, found: &Metadata) -> bool {
         !self.is_packed() && found.blocks() * 512 < found.len()
     }
@@ -118,6 +142,7 @@ impl Unpacker {
 
     /// Appends up to `size` more bytes, and returns how many.
     fn advance(&mut self, size: u64, out: &mut Vec<u8>) -> usize {
+        crate::observe::still_moving();
         let start = out.len();
         if let Some(decoder) = self.decoder.as_mut().filter(|_| self.fault.is_none()) {
             out.reserve(size as usize);

@@ -77,7 +77,8 @@ impl Fingerprint {
     }
 
     pub fn extend_head(&mut self, head: &[u8]) {
-        let head = &head[..head.len().min(WINDOW)];
+        // Zeros at the end may be space that is yet to be written.
+        let head = &head[..head.iter().take(WINDOW).rposition(|byte| *byte != 0).map_or(0, |last| last + 1)];
         if head.len() > self.head_size {
             (self.head_size, self.head) = (head.len(), head_hashes(head));
         }

@@ -11,7 +11,7 @@ use std::time::UNIX_EPOCH;
 use serde::{Deserialize, Serialize};
 
 use crate::event::{Nanos, SECOND};
-pub use content::{Content, strip_packing};
+pub use content::{Content, is_foreign_archive, strip_packing};
 pub use fingerprint::{Fingerprint, WINDOW};
 pub use watch::Watch;
 

@@ -52,7 +52,7 @@ pub struct Held {
 impl Held {
     /// For a stream that is picked up after its start, which was `head`.
     pub fn resuming(head: &[u8]) -> Held {
-        Held { beginning: beginning(head).0, ..Held::default() }
+        Held { beginning: beginning(head, UTF_8).0, ..Held::default() }
     }
 
     pub fn without_fragment(self) -> Held {
@@ -68,8 +68,12 @@ impl Held {
     }
 }
 
-fn beginning(head: &[u8]) -> (Beginning, usize) {
-    match Encoding::for_bom(head) {
+fn beginning(head: &[u8], configured: &'static Encoding) -> (Beginning, usize) {
+    // Without a zero byte beside it, a UTF-16 mark is more likely the start of binary junk.
+    let plausible = |(encoding, _): &(_, usize)| {
+        *encoding == UTF_8 || unit(configured) == 2 || head.iter().take(4).any(|byte| *byte == 0)
+    };
+    match Encoding::for_bom(head).filter(plausible) {
         Some((encoding, size)) if encoding == UTF_16LE => (Beginning::Utf16Le, size),
         Some((encoding, size)) if encoding == UTF_16BE => (Beginning::Utf16Be, size),
         Some((_, size)) => (Beginning::Utf8, size),
@@ -109,8 +113,10 @@ impl Splitter {
             }
             None => [&held.fragment[..], &buffer[start..]].concat().into(),
         };
-        if held.beginning == Beginning::Unread && !matches!(data[..], [] | [0xef | 0xfe | 0xff] | [0xef, 0xbb]) {
-            let (found, size) = beginning(&data);
+        if held.beginning == Beginning::Unread
+            && !matches!(data[..], [] | [0xef | 0xfe | 0xff] | [0xef, 0xbb] | [0xfe, 0xff] | [0xff, 0xfe] | [0xff, 0xfe, ..=9 | 11..])
+        {
+            let (found, size) = beginning(&data, self.encoding);
             (held.beginning, data) = (found, data.split_off(size));
         }
         let encoding = self.encoding(held);
@@ -251,7 +257,7 @@ mod tests {
 
     #[test]
     fn bytes_that_are_not_utf8_pass_untouched() {
-        assert_eq!(lines(100, "utf-8", b"\xd6\xd0\xff\0\n"), [(b"\xd6\xd0\xff\0".to_vec(), "")]);
+        assert_eq!(lines(100, "utf-8", b"\xff\xfe\xd6\xd0\0\n"), [(b"\xff\xfe\xd6\xd0\0".to_vec(), "")]);
     }
 
     #[test]
@@ -268,7 +274,8 @@ mod tests {
         let little = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
         let marked_big = Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_be_bytes));
         assert_eq!(lines(100, "UTF-16LE", &little), expected);
-        assert_eq!(lines(100, "utf-8", &marked_big), expected);
+        assert_eq!(lines(100, "utf-16", &marked_big), expected);
+        assert_eq!(lines(100, "utf-8", b"\xff\xfea\0\n\0"), expect(&[("a", "")]));
         assert_eq!(lines(100, "gbk", b"\xd6\xd0\xce\xc4\n"), expect(&[("中文", "")]));
         assert_eq!(lines(100, "shift-jis", b"\x93\xfa\x96\x7b\n"), expect(&[("日本", "")]));
     }

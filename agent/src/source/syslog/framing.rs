@@ -1,6 +1,6 @@
-//! Finds the messages in a stream: each begins with its length, or ends with a newline.
+//! Finds the messages in a stream: each begins with its length, or ends with a newline or a NUL.
 
-use memchr::memchr;
+use memchr::memchr2;
 
 use super::message::Clock;
 use super::{Syslog, trimmed};
@@ -76,7 +76,7 @@ impl Framing for Messages {
             }
             let end = match self.until {
                 Until::Bytes(length) => Some(length).filter(|length| *length <= rest.len()),
-                _ => memchr(b'\n', rest).map(|newline| newline + 1),
+                _ => memchr2(b'\n', 0, rest).map(|newline| newline + 1),
             };
             if let Some(message) = end.and_then(|end| rest.split_off(..end)) {
                 // A newline between counted messages is no message.
@@ -97,6 +97,19 @@ impl Framing for Messages {
             }
         }
         self.held = rest.to_vec();
+        out.finish(shared)
+    }
+
+    fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    fn spill(&mut self, shared: Shared) -> Batch {
+        let (held, mut out) = (std::mem::take(&mut self.held), BatchBuilder::default());
+        self.push(&held, Some(PARTIAL), &mut Vec::new(), &mut out);
+        if let Until::Bytes(length) = &mut self.until {
+            *length -= held.len();
+        }
         out.finish(shared)
     }
 

@@ -94,6 +94,10 @@ impl Globs {
         })
     }
 
+    pub fn texts(&self) -> Vec<String> {
+        self.included.iter().map(|glob| glob.text.clone()).collect()
+    }
+
     pub fn excludes(&self, path: &Path) -> bool {
         self.excluded.iter().any(|glob| glob.matches(path))
     }

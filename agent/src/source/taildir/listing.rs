@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::glob::{Globs, Step};
 use super::rotation;
-use crate::source::files::{Content, Inode, Stamp, strip_packing, unreadable};
+use crate::source::files::{Content, Inode, Stamp, is_foreign_archive, strip_packing, unreadable};
 
 /// More matches than this mean a glob that has run away.
 const MAX_MATCHES: usize = 1_000_000;
@@ -60,12 +60,16 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
+/// An entry that looks rotated from some name, and whether convincingly.
+type Rotated = (usize, bool);
+
 #[derive(Default)]
 struct Dir {
     /// Sorted by name, each with its inode's number.
     entries: Vec<(OsString, FileType, u64)>,
-    /// By live name: the entries that look rotated from it, and whether convincingly.
-    rotated: OnceCell<HashMap<Vec<u8>, Vec<(usize, bool)>>>,
+    subdirs: OnceCell<Vec<OsString>>,
+    /// By live name.
+    rotated: OnceCell<HashMap<Vec<u8>, Vec<Rotated>>>,
 }
 
 impl Dir {
@@ -75,10 +79,16 @@ impl Dir {
             .filter_map(|entry| Some((entry.file_name(), entry.file_type().ok()?, entry.ino())));
         let mut entries = Vec::from_iter(entries);
         entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        Ok(Dir { entries, rotated: OnceCell::new() })
+        Ok(Dir { entries, ..Dir::default() })
     }
 
-    fn rotated_from(&self, live: &[u8]) -> &[(usize, bool)] {
+    fn subdirs(&self) -> &[OsString] {
+        self.subdirs.get_or_init(|| {
+            self.entries.iter().filter(|(_, kind, _)| kind.is_dir()).map(|(name, ..)| name.clone()).collect()
+        })
+    }
+
+    fn rotated_from(&self, live: &[u8]) -> &[Rotated] {
         let index = || {
             let mut rotated = HashMap::<_, Vec<_>>::default();
             for (index, (name, ..)) in self.entries.iter().enumerate() {
@@ -101,6 +111,8 @@ pub struct Listing {
     pub errors: HashMap<PathBuf, String>,
     /// The globs that match nothing, with the cause.
     pub idle_globs: Vec<(String, String)>,
+    /// One of the matches that are in a format that cannot be read.
+    pub skipped_archive: Option<PathBuf>,
     dirs: HashMap<PathBuf, Rc<Dir>>,
     /// Directories that `**` has been through, so that a loop of links ends.
     visited: HashSet<(PathBuf, usize)>,
@@ -166,6 +178,8 @@ impl Listing {
         {
             if !found.is_file() {
                 self.lacking = Some(format!("{} is not a regular file; for a directory, add /*.log", shown.display()));
+            } else if is_foreign_archive(file_name(&shown)) {
+                self.skipped_archive.get_or_insert(shown);
             } else if self.matched.len() >= MAX_MATCHES {
                 self.errors.insert(
                     PathBuf::new(),
@@ -199,6 +213,7 @@ impl Listing {
         if let Some(dir) = self.dirs.get(path) {
             return dir.clone();
         }
+        crate::observe::still_moving();
         let dir = self.check(path, Dir::read(path)).inspect(|_| _ = self.watched.insert(path.to_owned()));
         self.dirs.entry(path.to_owned()).insert_entry(Rc::new(dir.unwrap_or_default())).get().clone()
     }
@@ -214,21 +229,39 @@ impl Listing {
         self.dir(dir).entries.iter().filter_map(|(name, ..)| Found::at(&dir.join(name))).collect()
     }
 
+    /// The directory of `live`, and those just below it that have no live file of that name, where
+    /// logrotate's `olddir` is.
+    fn homes(&mut self, live: &Path) -> Vec<(PathBuf, Rc<Dir>)> {
+        const MOST_SEARCHED: usize = 32;
+        let own = self.dir(parent(live));
+        let below = own.subdirs().iter().take(MOST_SEARCHED).map(|name| parent(live).join(name));
+        let readable = below.filter(|dir| rustix::fs::access(dir, rustix::fs::Access::READ_OK).is_ok());
+        let archives = readable.filter(|dir| !dir.join(live.file_name().unwrap_or_default()).exists());
+        let mut homes = Vec::from_iter(archives.map(|path| (path.clone(), self.dir(&path))));
+        homes.push((parent(live).to_owned(), own));
+        homes
+    }
+
     /// The files whose names say that they were rotated from `live`, each with whether that is convincing.
     pub fn rotated_from(&mut self, live: &Path) -> Vec<(Found, bool)> {
-        let dir = self.dir(parent(live));
-        let found = |(index, convincing): &(usize, bool)| {
-            Some((Found::at(&parent(live).join(&dir.entries[*index].0))?, *convincing))
-        };
-        dir.rotated_from(file_name(live)).iter().filter_map(found).collect()
+        let mut rotated = Vec::new();
+        for (path, dir) in self.homes(live) {
+            let found =
+                |(index, convincing): &Rotated| Some((Found::at(&path.join(&dir.entries[*index].0))?, *convincing));
+            rotated.extend(dir.rotated_from(file_name(live)).iter().filter_map(found));
+        }
+        rotated
     }
 
     /// The names and inodes of `live` and the files rotated from it. If two listings agree on
     /// them, no rotation ran in between.
     pub fn family(&mut self, live: &Path) -> Vec<(OsString, u64)> {
-        let dir = self.dir(parent(live));
-        let own = dir.entries.binary_search_by(|(name, ..)| name.as_bytes().cmp(file_name(live))).ok();
-        let members = own.into_iter().chain(dir.rotated_from(file_name(live)).iter().map(|(index, _)| *index));
-        members.map(|index| (dir.entries[index].0.clone(), dir.entries[index].2)).collect()
+        let mut family = Vec::new();
+        for (_, dir) in self.homes(live) {
+            let own = dir.entries.binary_search_by(|(name, ..)| name.as_bytes().cmp(file_name(live))).ok();
+            let members = own.into_iter().chain(dir.rotated_from(file_name(live)).iter().map(|(index, _)| *index));
+            family.extend(members.map(|index| (dir.entries[index].0.clone(), dir.entries[index].2)));
+        }
+        family
     }
 }

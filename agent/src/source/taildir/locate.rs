@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use super::listing::{Found, Listing, file_name};
 use super::rotation;
 use super::stream::Stream;
-use super::trail::{Presence, Trail};
+use super::trail::{Presence, Progress, Trail};
 use crate::event::{Nanos, SECOND};
 use crate::source::files::{Content, Fingerprint, Inode, WINDOW};
 
@@ -78,7 +78,7 @@ impl Survey {
                 && !progress.retired
                 && (!retired || rotation::bases(found.file_name()).iter().any(from_home));
             if retired && !progress.retired {
-                trail.active = self.now;
+                (trail.active, trail.rotated) = (self.now, self.now);
             }
             (trail.location, progress.retired, trail.presence) = (found.location, retired, Presence::Present);
             if !unchanged && anew {
@@ -86,6 +86,15 @@ impl Survey {
                 trail.presence = Presence::Missing;
             } else if !unchanged && let Err(error) = trail.verify() {
                 self.listing.fail(&trail.location, &error);
+            }
+            if trail.presence == Presence::Present
+                && !unchanged
+                && self.first
+                && !retired
+                && self.was_copied_away(trail)
+            {
+                trail.presence = Presence::Overwritten;
+                trail.close();
             }
             if trail.presence == Presence::Present {
                 self.claimed.insert(found.inode);
@@ -95,6 +104,27 @@ impl Survey {
             }
         }
         stream.home = live.map_or(stream.home.clone(), |(_, location)| location);
+    }
+
+    /// A file of which only a banner was read begins the same after a truncation. Then only a newer
+    /// copy that goes on differently shows what happened.
+    fn was_copied_away(&mut self, trail: &Trail) -> bool {
+        const BANNER: usize = 4 * WINDOW;
+        let Progress { print, live_until, .. } = &trail.progress;
+        let start = |found: &Found| found.open().and_then(|mut content| content.read(0, 2 * BANNER));
+        let diverges = |copy: &Found| {
+            start(copy).is_ok_and(|copy| {
+                print.begins(&copy) && start(&trail.found()).is_ok_and(|live| !live.starts_with(&copy))
+            })
+        };
+        (1..=BANNER as u64).contains(&print.known())
+            && self.listing.rotated_from(&trail.location).iter().any(|(copy, convincing)| {
+                *convincing
+                    && copy.stamp.modified >= *live_until
+                    && copy.inode.born > trail.progress.inode.born
+                    && !self.claimed.contains(&copy.inode)
+                    && diverges(copy)
+            })
     }
 
     /// Where the trail's inode is. If that is nowhere, the trail's presence says so.
@@ -109,13 +139,20 @@ impl Survey {
             && held.as_ref().is_none_or(|(held, _)| held.nlink() > 0)
         {
             self.search_beside(&trail.location);
-            found = self.files.get(&inode).cloned();
+            let rotated = || {
+                self.listing
+                    .rotated_from(&trail.location)
+                    .into_iter()
+                    .map(|(found, _)| found)
+                    .find(|found| found.inode == inode)
+            };
+            found = self.files.get(&inode).cloned().or_else(rotated);
         }
         match (&found, held) {
             (None, Some((held, _))) => {
                 let (progress, stamp) = (&mut trail.progress, (&held).into());
                 if was != Presence::Deleted {
-                    trail.active = self.now;
+                    (trail.active, trail.rotated) = (self.now, self.now);
                 }
                 (progress.unread, progress.stamp, progress.retired) =
                     (progress.unread || stamp != progress.stamp, stamp, true);
@@ -166,7 +203,7 @@ impl Survey {
         let copies = Vec::from_iter(rotated.iter().filter(|found| may_follow(found)).cloned());
         let nearby = in_place
             .iter()
-            .filter(|found| remounted(found))
+            .filter(|found| remounted(found) && trail.presence != Presence::Overwritten)
             .chain(&copies)
             .chain(in_place.iter().chain(live).filter(|found| replaced(found)));
         for found in nearby {

@@ -27,6 +27,7 @@ use serde::Deserialize;
 use super::lines::{Charset, Container, Joiner, Multiline, Splitter};
 use super::{Prepared, Site};
 use crate::settings::{List, Period, Size};
+pub use glob::Globs;
 pub use report::FileState;
 use tailer::Rules;
 
@@ -69,7 +70,7 @@ impl Settings {
     fn rules(&self, site: &Site) -> Result<Rules> {
         ensure!(!self.paths.is_empty(), "`paths` is empty; list at least one file or glob");
         Ok(Rules {
-            globs: glob::Globs::new(&self.paths, &self.exclude, &site.origin.dir())?,
+            globs: Globs::new(&self.paths, &self.exclude, &site.origin.dir())?.into(),
             splitter: Splitter::new(site.max_event_size, self.encoding),
             joiner: Joiner::new(self.format, self.multiline.clone(), site.max_event_size),
             start_at: self.start_at,
@@ -86,11 +87,13 @@ impl Settings {
         }
         let import = self.import_positions.as_ref().map(|path| site.origin.resolve(path));
         let poll = self.poll_interval.map(|period| period.0);
-        Ok(Prepared::new(move |post| {
+        let globs = Some(rules.globs.clone());
+        let prepared = Prepared::new(move |post| {
             // Until it has looked, nothing is known to be read.
             post.intake.set_behind(Some(0));
             post.crew.clone().spawn_thread("taildir", run::run(rules, import, poll, post));
             Ok(())
-        }))
+        });
+        Ok(Prepared { globs, ..prepared })
     }
 }

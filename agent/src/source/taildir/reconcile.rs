@@ -42,6 +42,8 @@ struct Verdict {
     successors: Vec<(usize, Successor)>,
     newcomers: Vec<Trail>,
     undecided: bool,
+    /// Just after the last write to any of the rotated files that are there now.
+    horizon: Nanos,
 }
 
 /// The clock that stamps files runs a few milliseconds behind the exact one.
@@ -104,7 +106,8 @@ impl Tailer {
     fn sort_arrivals(&mut self, survey: &Survey) -> HashMap<Arc<Path>, Vec<Found>> {
         let mut arrivals = HashMap::<_, Vec<_>>::default();
         for found in survey.listing.matched.iter().filter(|found| !survey.claimed.contains(&found.inode)) {
-            let bases = rotation::bases(file_name(&found.name)).into_iter().filter(|base| base.convincing);
+            let bases =
+                rotation::bases(file_name(&found.name)).into_iter().filter(|base| base.convincing || found.is_packed());
             let mut lives = bases.map(|base| found.name.with_file_name(std::ffi::OsStr::from_bytes(&base.name)));
             let live = lives.find(|live| self.streams.contains_key(live.as_path()) || survey.named(live).is_some());
             let name = live.map_or(found.name.clone(), Arc::from);
@@ -137,13 +140,23 @@ impl Tailer {
                 .cloned(),
         );
         let matched = Vec::from_iter(files.iter().map(|found| found.inode));
-        if let Some(since) = stream.trails.iter().map(|trail| trail.progress.live_until).max().or(self.last_scan) {
+        if let Some(since) =
+            stream.trails.iter().map(|trail| trail.progress.live_until).max().or(self.last_scan).or(self.watched_since)
+        {
             let rotated = survey.listing.rotated_from(&stream.home);
+            verdict.horizon = rotated.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
+            let wanted = |found: &Found| found.is_packed() || !self.rules.globs.excludes(&found.location);
             let in_use = rotated.iter().any(|(found, convincing)| !convincing && known.contains(&found.location));
             let unseen = rotated.into_iter().filter(|(found, convincing)| {
-                (*convincing || in_use) && found.stamp.modified >= since && !matched.contains(&found.inode)
+                (*convincing || in_use)
+                    && wanted(found)
+                    && found.stamp.modified >= since
+                    && !matched.contains(&found.inode)
             });
             files.extend(unseen.map(|(found, _)| Found { name: stream.name.clone(), ..found }));
+        } else {
+            let history = survey.listing.rotated_from(&stream.home);
+            verdict.horizon = history.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
         }
         files.retain(|found| !survey.claimed.contains(&found.inode));
         let live = survey.named(&stream.name).map(|live| live.inode);
@@ -221,10 +234,11 @@ impl Tailer {
         self.by_location.clear();
         let mut waiting = Vec::new();
         self.streams.retain(|name, stream| {
+            let written = stream.trails.iter().map(|trail| trail.progress.stamp.modified + 1).max().unwrap_or(0);
             stream.trails.retain_mut(|trail| {
                 let progress = &mut trail.progress;
                 if trail.presence == Presence::Present && !progress.retired {
-                    progress.live_until = survey.began.min(progress.stamp.modified + 1);
+                    progress.live_until = progress.live_until.max(written).min(survey.began);
                 }
                 let silent = survey.now.saturating_duration_since(trail.active);
                 let at_rest = trail.presence == Presence::Present && !progress.unread && progress.held.is_empty();
@@ -352,8 +366,18 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
         let held = std::mem::take(&mut trail.progress.held);
         let held = if rolled_back { held.without_fragment() } else { held };
         let retired = Some(found.inode) != live;
-        trail.progress =
-            Progress { inode: found.inode, stamp: found.stamp, print, held, unread, retired, ..trail.progress };
+        let cut_off = trail.presence == Presence::Overwritten && retired && trail.has_writer() == Some(true);
+        trail.rotated = if trail.progress.retired { trail.rotated } else { survey.now };
+        trail.progress = Progress {
+            inode: found.inode,
+            stamp: found.stamp,
+            print,
+            held,
+            unread,
+            retired,
+            cut_off,
+            ..trail.progress
+        };
         (trail.location, trail.presence, trail.changed) = (found.location, Presence::Present, true);
         trail.close();
     }
@@ -361,7 +385,9 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
     while let Some(trail) = stream.trails.get_mut(index) {
         let may_return = verdict.newcomers.is_empty() && (survey.first || survey.listing.hides(&trail.location));
         if trail.presence == Presence::Missing && may_return && trail.progress.print.known() > 0 {
-            trail.presence = Presence::Dormant(survey.now);
+            report_gap(trail, owner, false);
+            (trail.presence, trail.progress.stamp.size) =
+                (Presence::Dormant(survey.now), trail.progress.stamp.size.min(trail.progress.print.offset()));
         }
         let ended = match trail.presence {
             Presence::Dormant(since) => survey.now - since > REMEMBERED || !verdict.newcomers.is_empty(),
@@ -392,6 +418,9 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
     }
     let mut order = 0;
     for trail in &mut stream.trails {
+        if !trail.progress.retired && !verdict.undecided {
+            trail.progress.live_until = trail.progress.live_until.max(verdict.horizon).min(survey.began);
+        }
         trail.changed |= trail.progress.order < order;
         trail.progress.order = trail.progress.order.max(order);
         order = trail.progress.order + 1;

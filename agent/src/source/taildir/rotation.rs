@@ -26,17 +26,22 @@ fn digits(text: &[u8]) -> impl Iterator<Item = u8> {
     text.iter().filter(|byte| byte.is_ascii_digit()).map(|digit| digit - b'0')
 }
 
+fn is_date(text: &[u8]) -> bool {
+    let day = Vec::from_iter(digits(text).take(8));
+    text.first_chunk::<4>().is_some_and(|year| year.iter().all(u8::is_ascii_digit))
+        && matches!(day[..], [2, 0, _, _, 0 | 1, _, 0..=3, _])
+}
+
 /// For `app.log.1`, `app.log-20260101.gz`, `app.log.old`, `app-2026-01-01.log` and the like.
 pub fn bases(name: &[u8]) -> Vec<Base> {
-    const DATE_DIGITS: usize = 8;
     let bare = strip_packing(name).unwrap_or(name);
     let mut bases = Vec::from_iter(suffix_starts(bare).map(|at| Base { name: bare[..at].into(), convincing: true }));
     if let Some(dot) = memchr::memrchr(b'.', bare).filter(|_| bases.is_empty()) {
         let (stem, extension) = bare.split_at(dot);
-        bases.extend(suffix_starts(stem).map(|at| Base {
-            name: [&stem[..at], extension].concat(),
-            convincing: digits(&stem[at..]).count() >= DATE_DIGITS,
-        }));
+        bases.extend(
+            suffix_starts(stem)
+                .map(|at| Base { name: [&stem[..at], extension].concat(), convincing: is_date(&stem[at + 1..]) }),
+        );
         if matches!(extension, b".old" | b".bak") {
             bases.push(Base { name: stem.into(), convincing: false });
         }
@@ -65,7 +70,7 @@ fn rotated_names_lead_back_to_the_live_one() {
     ] {
         assert_eq!(evidence(name), Some(true), "{name}");
     }
-    for name in ["app-2.log", "app.1.log.gz", "app.log.old"] {
+    for name in ["app-2.log", "app-10.20.30.40.log", "app.1.log.gz", "app.log.old"] {
         assert_eq!(evidence(name), Some(false), "{name}");
     }
     for name in ["app.log", "app2.log", "app-error.log", "app.log.lock", "myapp.log.1"] {

@@ -13,7 +13,7 @@ use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
 
 use super::{flume, report, stream};
-use crate::event::{SECOND, now};
+use crate::event::{Nanos, SECOND, now};
 use crate::observe::Problem;
 use crate::source::files::{Watch, unreadable};
 use crate::source::{Post, Progress};
@@ -35,11 +35,15 @@ struct Runner {
     /// Those, and the paths that the last scan could not read.
     errors: HashMap<PathBuf, String>,
     claim: report::Claim,
+    told_of_archive: bool,
 }
 
 pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
     let (name, spool) = (post.intake.name().to_owned(), post.intake.spool().clone());
-    let mut tailer = Tailer::new(&name, rules, spool.cursor::<()>(started_key(&name).as_bytes()).is_none());
+    let started = spool.cursor::<(Vec<String>, Nanos)>(started_key(&name).as_bytes());
+    let mut tailer = Tailer::new(&name, rules, started.is_none());
+    // Under a new glob, rotated files are history.
+    tailer.watched_since = started.filter(|(globs, _)| *globs == tailer.rules.globs.texts()).map(|(_, time)| time);
     let obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
     post.intake.submit(Vec::new(), obsolete, false);
     let (crew, once) = (post.crew.clone(), post.once.clone());
@@ -51,6 +55,7 @@ pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, 
         faults: HashMap::new(),
         errors: HashMap::new(),
         claim: report::Claim(name),
+        told_of_archive: false,
     };
     let work = async {
         if let Some(path) = import.filter(|_| runner.tailer.first_start) {
@@ -110,8 +115,22 @@ impl Runner {
     fn scan(&mut self) -> (Listing, bool) {
         let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("looking for files"));
         let mut scanned = self.tailer.scan(&mut harvest, Instant::now());
-        if !self.tailer.needs_scan && std::mem::take(&mut self.tailer.first_start) {
-            harvest.cursors.push(Cursor::set(started_key(&self.tailer.owner), &()));
+        if let Some(time) = self.tailer.last_scan.filter(|_| !self.tailer.needs_scan) {
+            self.tailer.first_start = false;
+            if !harvest.cursors.is_empty() || self.tailer.watched_since.replace(time).is_none() {
+                harvest
+                    .cursors
+                    .push(Cursor::set(started_key(&self.tailer.owner), &(self.tailer.rules.globs.texts(), time)));
+            }
+        }
+        if let Some(path) =
+            scanned.listing.skipped_archive.take().filter(|_| !std::mem::replace(&mut self.told_of_archive, true))
+        {
+            tracing::warn!(
+                "{}: {} and others like it are not read; rotate with gzip or zstd",
+                self.subject,
+                path.display()
+            );
         }
         self.commit(harvest);
         if !self.faults.is_empty() {

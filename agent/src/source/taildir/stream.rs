@@ -115,9 +115,15 @@ impl Stream {
             if let Some(fault) = fault {
                 harvest.faults.push((trail.location.clone(), fault));
             } else if trail.is_readable() && !trail.progress.held.is_empty() {
-                if harvest.to_the_end || trail.found().is_packed() || line_deadline(trail) <= now {
+                let finished = line_deadline(trail) <= now
+                    && (trail.active + LIVE_PATIENCE <= now || trail.has_writer() != Some(true));
+                let holds_up_the_next = trail.progress.retired && now < trail.rotated + RETIRED_PATIENCE;
+                let at_once = harvest.to_the_end || trail.found().is_packed();
+                if self.carry_line(index) {
+                    continue;
+                } else if at_once || finished {
                     self.release_line(index, rules, harvest);
-                } else if trail.progress.retired {
+                } else if holds_up_the_next {
                     return Ok(Turn::Done);
                 }
             }
@@ -141,6 +147,17 @@ impl Stream {
             (trail.presence, turn) = (Presence::Missing, Turn::NeedsScan);
         }
         turn
+    }
+
+    /// Moves the start of a line that a truncation cut to the file where it goes on.
+    fn carry_line(&mut self, index: usize) -> bool {
+        let [copy, next, ..] = &mut self.trails[index..] else { return false };
+        let carries = copy.progress.cut_off && next.progress.print.offset() == 0 && next.progress.held.is_empty();
+        if carries {
+            next.progress.held = std::mem::take(&mut copy.progress.held);
+            (copy.changed, next.changed) = (true, true);
+        }
+        carries
     }
 
     pub fn release_line(&mut self, index: usize, rules: &Rules, harvest: &mut Harvest) {
@@ -180,13 +197,22 @@ impl Stream {
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let readable = self.trails.iter().filter(|trail| trail.is_readable());
         let lines = readable.clone().filter(|trail| !trail.progress.held.is_empty()).map(line_deadline);
+        let queue = readable
+            .clone()
+            .filter(|trail| !trail.progress.held.is_empty() && trail.progress.retired)
+            .map(|trail| trail.rotated + RETIRED_PATIENCE);
         let deleted =
             readable.filter(|trail| trail.presence == Presence::Deleted).map(|trail| trail.active + DELETED_PATIENCE);
         let active = self.trails.iter().map(|trail| trail.active).max().unwrap_or(now);
         let open = self.joining.as_ref().map(|joining| &joining.1).filter(|joining| !joining.is_empty());
         let record = open.map(|joining| active + if joining.has_record() { RECORD_PATIENCE } else { LIVE_PATIENCE });
         // One that is past waits behind another, or behind a fault, and is looked at now and then.
-        lines.chain(deleted).chain(record).min().map(|due| if due <= now { now + RECORD_PATIENCE } else { due })
+        lines
+            .chain(queue.filter(|due| *due > now))
+            .chain(deleted)
+            .chain(record)
+            .min()
+            .map(|due| if due <= now { now + RECORD_PATIENCE } else { due })
     }
 
     /// Adds a cursor for all that has changed.

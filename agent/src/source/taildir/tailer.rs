@@ -17,11 +17,12 @@ use super::stream::{self, Part, Saved, Stream, Turn};
 use super::trail::Trail;
 use crate::event::{Batch, Nanos, Shared};
 use crate::settings::Period;
+use crate::source::Roster;
 use crate::source::lines::{Joiner, Splitter};
 use crate::spool::Cursor;
 
 pub struct Rules {
-    pub globs: Globs,
+    pub globs: Arc<Globs>,
     pub splitter: Splitter,
     pub joiner: Option<Joiner>,
     pub start_at: StartAt,
@@ -59,12 +60,21 @@ pub struct Tailer {
     pub first_start: bool,
     /// When the last scan of this process began, by the clock that stamps files.
     pub last_scan: Option<Nanos>,
+    /// The same for the last process, or some time before that.
+    pub watched_since: Option<Nanos>,
     pub needs_scan: bool,
     /// By trail: the offset past which it is not read on. Only a run that ends sets any.
     pub stop_at: HashMap<u64, u64>,
     /// Only streams with something to do are here, so idle ones cost nothing.
     turns: VecDeque<Arc<Path>>,
     alarms: BinaryHeap<Reverse<(Instant, Arc<Path>)>>,
+}
+
+/// A reload must not cost the unread lines of deleted files.
+impl Drop for Tailer {
+    fn drop(&mut self) {
+        self.streams.values_mut().flat_map(|stream| &mut stream.trails).for_each(Trail::hand_over);
+    }
 }
 
 impl Tailer {
@@ -77,6 +87,7 @@ impl Tailer {
             by_location,
             first_start,
             last_scan: None,
+            watched_since: None,
             needs_scan: true,
             stop_at,
             turns,
@@ -86,13 +97,15 @@ impl Tailer {
 
     /// Takes up its own cursors, and those for its files that a source of another name left.
     /// Returns the ones to forget.
-    pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &[String], now: Instant) -> Vec<Cursor> {
+    pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &Roster, now: Instant) -> Vec<Cursor> {
         let mut obsolete = Vec::new();
         for (key, Saved { owner, stream, part }) in cursors {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
             let (name, own) = (Arc::<Path>::from(Path::new(&stream)), owner == self.owner);
-            let Some(id) = id.filter(|_| own || !sources.contains(&owner)) else { continue };
+            let kept_by_owner =
+                || sources.get(&owner).is_some_and(|globs| globs.as_ref().is_some_and(|globs| globs.covers(&name)));
+            let Some(id) = id.filter(|_| own || !kept_by_owner()) else { continue };
             if !self.rules.globs.covers(&name) {
                 // A position is kept while its file is, in case the path is configured again.
                 obsolete.extend((!name.exists()).then(|| Cursor::forget(key)));
@@ -108,8 +121,10 @@ impl Tailer {
                     if !saved.progress.retired {
                         stream.home = location.clone();
                     }
-                    stream.trails.push(Trail::new(id, name, location, saved.progress, now));
-                    stream.trails.last_mut().expect("just pushed").changed = !own;
+                    let mut trail = Trail::new(id, name, location, saved.progress, now);
+                    trail.changed = !own;
+                    trail.take_over();
+                    stream.trails.push(trail);
                     stream.trails.sort_by_key(|trail| trail.progress.order);
                 }
             }

@@ -83,6 +83,8 @@ impl Rig {
 
     fn crash(&mut self) {
         self.tailer = None;
+        let ids = self.cursors.keys().filter_map(|key| u64::from_str_radix(str::from_utf8(&key[5..]).ok()?, 16).ok());
+        ids.for_each(trail::abandon);
     }
 
     fn step(&mut self, budget: usize, work: impl FnOnce(&mut Tailer, &mut Harvest, Instant)) {
@@ -95,7 +97,7 @@ impl Rig {
             let mut tailer = Tailer::new(self.dir.path().to_str().unwrap(), rules, !self.started);
             tailer.restore(
                 self.cursors.iter().map(|(key, value)| (key.clone(), postcard::from_bytes(value).unwrap())).collect(),
-                &[],
+                &Default::default(),
                 self.now,
             );
             tailer

@@ -1,13 +1,15 @@
 //! One file, and how far it is read.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::listing::Found;
@@ -42,6 +44,8 @@ pub struct Progress {
     pub unread: bool,
     /// It no longer has its stream's name, so it will end.
     pub retired: bool,
+    /// It is a copy of a file that was truncated under a writer, whose line goes on there.
+    pub cut_off: bool,
     /// An archive that `start_at` or `ignore_older` left out.
     pub skipped: bool,
     /// A later generation of the stream was written after this.
@@ -65,6 +69,8 @@ pub struct Trail {
     pub presence: Presence,
     /// When it last grew or was rotated.
     pub active: Instant,
+    /// When it lost its stream's name, or was first seen.
+    pub rotated: Instant,
     /// It differs from its cursor.
     pub changed: bool,
     open: Option<Descriptor>,
@@ -76,6 +82,14 @@ static LIMIT: LazyLock<usize> = LazyLock::new(|| (crate::disk::descriptor_limit(
 
 struct Descriptor(Content);
 
+/// Deleted files between a source that has stopped and the one that replaces it, by trail.
+static HANDED_OVER: Mutex<BTreeMap<u64, Descriptor>> = Mutex::new(BTreeMap::new());
+
+/// Closes a file that nobody took over.
+pub fn abandon(id: u64) {
+    HANDED_OVER.lock().remove(&id);
+}
+
 impl Drop for Descriptor {
     fn drop(&mut self) {
         OPEN.fetch_sub(1, Relaxed);
@@ -84,7 +98,17 @@ impl Drop for Descriptor {
 
 impl Trail {
     pub fn new(id: u64, name: Arc<Path>, location: Arc<Path>, progress: Progress, now: Instant) -> Trail {
-        Trail { id, name, location, progress, presence: Presence::Missing, active: now, changed: false, open: None }
+        Trail {
+            id,
+            name,
+            location,
+            progress,
+            presence: Presence::Missing,
+            active: now,
+            rotated: now,
+            changed: false,
+            open: None,
+        }
     }
 
     pub fn saved(&self, stream: &Path) -> Saved {
@@ -129,6 +153,25 @@ impl Trail {
         self.open = Some(Descriptor(content));
     }
 
+    pub fn hand_over(&mut self) {
+        let deleted = |open: &mut Descriptor| open.0.file.metadata().is_ok_and(|found| found.nlink() == 0);
+        if let (Some(open), id) = (self.open.take_if(deleted), self.id) {
+            HANDED_OVER.lock().insert(id, open);
+            tokio::runtime::Handle::try_current().iter().for_each(|runtime| {
+                runtime.spawn(async move { (tokio::time::sleep(Duration::from_secs(60)).await, abandon(id)) });
+            });
+        }
+    }
+
+    pub fn take_over(&mut self) {
+        self.open = HANDED_OVER.lock().remove(&self.id);
+    }
+
+    /// `None` if that cannot be told.
+    pub fn has_writer(&self) -> Option<bool> {
+        self.descriptor().map_or_else(|| self.found().open().ok()?.has_writer(), Content::has_writer)
+    }
+
     pub fn close(&mut self) {
         self.open = None;
     }
@@ -169,8 +212,9 @@ impl Trail {
             let head = content.read(0, WINDOW)?;
             match self.progress.print.matches(content)? {
                 true => {
-                    self.changed |= head.len() as u64 > self.progress.print.known();
+                    let known = self.progress.print.known();
                     self.progress.print.extend_head(&head);
+                    self.changed |= self.progress.print.known() > known;
                 }
                 false => self.overwritten(),
             }
@@ -194,7 +238,7 @@ impl Trail {
         let (found, offset) = (content.file.metadata()?, print.offset());
         let back = offset.min(WINDOW as u64) as usize;
         let mut buffer = content.read(offset - back as u64, back + size)?;
-        if print.known() == 0 && !*retired && found.nlink() > 0 && !buffer.is_empty() {
+        if print.known() == 0 && !*retired && found.nlink() > 0 && buffer.iter().take(WINDOW).any(|byte| *byte != 0) {
             // An empty file shows no sign of having been copied and truncated; only a scan does.
             self.presence = Presence::Missing;
             return nothing;
@@ -216,7 +260,9 @@ impl Trail {
         self.changed = true;
         match hole(content, &found, &buffer, back, offset, held.is_empty(), *unread) {
             Hole::None => {}
-            Hole::After(length) => (*unread, _) = (true, buffer.truncate(back + length)),
+            Hole::After(length) => {
+                (*unread, _) = (true, buffer.truncate(back + length.next_multiple_of(splitter.unit(held))))
+            }
             Hole::ToTheEnd => {
                 *unread = false;
                 return nothing;
@@ -262,8 +308,10 @@ fn hole(
     let (zeros, sparse) = (fresh.iter().take_while(|byte| **byte == 0).count(), content.is_sparse(found));
     // One zero may be half of a UTF-16 character.
     let leading = at_line_start && zeros >= if back == 0 { 4 } else { 2 } && behind.iter().all(|byte| *byte == 0);
-    if !leading && !(sparse && zeros >= RUN.len()) {
-        return sparse.then(|| memchr::memmem::find(fresh, &RUN)).flatten().map_or(Hole::None, Hole::After);
+    // Space that a writer has set aside and not filled yet looks the same.
+    let unwritten = sparse || fresh.ends_with(&RUN);
+    if !(leading || (unwritten && zeros >= RUN.len())) {
+        return unwritten.then(|| memchr::memmem::find(fresh, &RUN)).flatten().map_or(Hole::None, Hole::After);
     }
     let end = offset + zeros as u64;
     match zeros == fresh.len() {

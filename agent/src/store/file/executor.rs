@@ -1,6 +1,6 @@
 //! Carries a round out on disk: plan, intend, write, sync, note. Every step may be tried again.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
@@ -20,7 +20,6 @@ pub struct Executor {
     pub ledger: Ledger,
     pub names: Names,
     pub sorter: Sorter,
-    root: PathBuf,
 }
 
 /// A round that is planned.
@@ -35,7 +34,7 @@ pub struct Job {
 impl Executor {
     pub fn new(settings: Settings, base: &Path, ledger: Ledger) -> Executor {
         let (names, sorter) = (Names::new(&settings), Sorter::new(&settings, base));
-        Executor { root: base.join(settings.path.fixed_dir()), settings, ledger, names, sorter }
+        Executor { settings, ledger, names, sorter }
     }
 
     fn planner(&mut self) -> (Planner<'_>, &Ledger) {
@@ -46,12 +45,12 @@ impl Executor {
     }
 
     pub fn check_space(&self) -> Result<()> {
-        let Some(space) = disk::space(&self.root) else { return Ok(()) };
+        let Some(space) = disk::space(&self.sorter.root) else { return Ok(()) };
         let needed = self.settings.min_free.map_or((space.total / 10).min(256 << 20), |size| size.0);
         if space.free < needed {
             bail!(
                 "the disk under {} has less than {} free (`min_free`), so senders are held back; free some space",
-                self.root.display(),
+                self.sorter.root.display(),
                 ByteSize(needed)
             );
         }
@@ -88,9 +87,13 @@ impl Executor {
         let written = self.write(job, &mut output);
         job.touched |= output.wrote;
         let synced =
-            written.and_then(|()| output.sync().with_context(|| format!("cannot sync {}", self.root.display())));
+            written.and_then(|()| output.sync().with_context(|| format!("cannot sync {}", self.sorter.root.display())));
         // What was not synced may be gone, so all is written again.
         synced.inspect_err(|_| job.tasks.iter_mut().filter(|task| task.begun).for_each(|task| task.inode = None))?;
+        // Only now, so that a link never takes the name of a directory that this round needs.
+        for Step { key, file, .. } in job.tasks.iter().map(|task| &task.step).filter(|step| step.file.inode == 0) {
+            file.link.iter().for_each(|link| publish::link_to(link, &self.names.working(key, file.seq)));
+        }
         self.ledger.note(vec![Change::Done(job.tasks.iter().flat_map(|task| task.inode).collect())]);
         Ok(())
     }
@@ -119,7 +122,7 @@ impl Executor {
         }
         bail!(
             "something else keeps changing the files under {}; give this store a path of its own",
-            self.root.display()
+            self.sorter.root.display()
         )
     }
 
@@ -130,15 +133,13 @@ impl Executor {
             task.inode = Some(file.inode);
             return Ok(true);
         }
+        observe::still_moving();
         let path = self.names.working(key, file.seq);
         let written = match std::mem::replace(&mut task.begun, true) {
             false => output.append(&path, file, &task.chunks),
             true => output.complete(&path, file, &task.chunks),
         };
         task.inode = written.with_context(|| cannot_write(&path))?;
-        if let Some(link) = file.link.as_ref().filter(|_| task.inode.is_some() && file.inode == 0) {
-            publish::link_to(link, &path);
-        }
         Ok(task.inode.is_some())
     }
 
@@ -187,7 +188,7 @@ impl Executor {
         let mut output = Output::default();
         let found = intent.steps.iter().map(|step| recovery::find_written(step, &self.names, &mut output));
         let found = found.collect::<Result<Vec<_>, _>>().and_then(|found| output.sync().map(|()| found));
-        found.with_context(|| format!("cannot check the files under {} after a crash", self.root.display()))
+        found.with_context(|| format!("cannot check the files under {} after a crash", self.sorter.root.display()))
     }
 
     /// The interrupted round's tasks, if its parcels still give the very bytes that it intended.

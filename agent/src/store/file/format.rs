@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::settings::{Compression, Format, Newline, SequenceValue, Settings};
 use crate::event::json::JsonWriter;
-use crate::event::{Bodies, Event};
+use crate::event::{Bodies, Event, Shared};
 
 const THRIFT_CHUNK: u64 = 16 << 20;
 /// A SequenceFile can be split only at its sync points.
@@ -60,6 +60,15 @@ impl Formatter {
     /// How much a record adds to a file, apart from padding.
     pub fn size_of(&self, record: &[u8]) -> u64 {
         record.len() as u64 + u64::from(self.keeps_newlines())
+    }
+
+    /// About how much each record gets from what its batch shares.
+    pub fn repeated_size(&self, shared: &Shared) -> usize {
+        match self.format {
+            Format::Json => 80 + shared.category.len() + shared.headers.len(),
+            _ if self.write_category => shared.category.len(),
+            _ => 0,
+        }
     }
 
     pub fn may_refuse(&self) -> bool {

@@ -53,7 +53,8 @@ impl Settings {
             let (store, mailbox) = mailbox::open(&name);
             let executor = executor::Executor::new(settings, &base, ledger);
             let (dead, crew) = (yard.dead.clone(), yard.crew.clone());
-            let writer = writer::Writer { executor, mailbox, dead, crew, max_backoff, held: Default::default() };
+            let writer =
+                writer::Writer { executor, mailbox, dead, crew, max_backoff, held: Default::default(), skipped: 0 };
             yard.crew.spawn_thread("file store", writer.run());
             yard.shared.insert(identity, store.clone());
             Ok(store)

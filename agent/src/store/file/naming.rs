@@ -137,3 +137,30 @@ impl Names {
 fn family(before: &[u8], after: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(after, xxh3_64(before))
 }
+
+/// Whether something that is not ours stands in this one key's way, as `lost+found` does for a
+/// category of that name. What is wrong with the root is wrong for all keys, and does not count.
+pub fn is_blocked(key: &[u8], root: &Path) -> bool {
+    use rustix::fs::{Access, access};
+    let path = to_path(key);
+    let below_root = path
+        .ancestors()
+        .skip(usize::from(key.contains(&SEQ_MARK)))
+        .take_while(|part| part.as_os_str().len() > root.as_os_str().len());
+    let Some((part, _)) = below_root.filter_map(|part| Some((part, part.symlink_metadata().ok()?))).next() else {
+        return false;
+    };
+    let is_usable = |found: std::fs::Metadata| if part == path { found.is_file() } else { found.is_dir() };
+    !(part.metadata().is_ok_and(is_usable) && access(part, Access::WRITE_OK).is_ok())
+}
+
+/// The same key under `%blocked`, which no value can name, so that it holds up no other.
+pub fn divert(key: &[u8], root: &Path) -> Vec<u8> {
+    let (root, rest) = key.split_at(root.as_os_str().len());
+    let shown = String::from_utf8_lossy(key).replace('\0', "{seq}");
+    crate::observe::warn_rarely(
+        "blocked",
+        format_args!("something is in the way of {shown}, so its events are stored under %blocked beside it"),
+    );
+    [root, b"%blocked/", rest].concat()
+}

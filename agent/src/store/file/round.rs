@@ -1,19 +1,22 @@
 //! Gathers parcels, and sorts their events into one pile of records per file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use tokio::sync::oneshot;
 
 use super::format::Formatter;
-use super::naming::Key;
+use super::naming::{self, Key};
 use super::settings::{PathTime, Settings};
 use crate::dead_letters::unpack_or_count;
 use crate::delivery::{Mark, Parcel};
 use crate::event::{Attributes, Batch, Bodies, BodiesBuilder, Event};
 use crate::store::mailbox::Delivery;
 use crate::template::{Renderer, Template};
+
+/// The most that one batch may grow to.
+const MAX_FORMATTED: usize = 256 << 20;
 
 #[derive(Default)]
 pub struct Pile {
@@ -77,6 +80,8 @@ pub struct Sorter {
     path_time: PathTime,
     pub formatter: Formatter,
     key: Vec<u8>,
+    /// The directory above all that the template can name.
+    pub root: PathBuf,
 }
 
 impl Sorter {
@@ -91,6 +96,7 @@ impl Sorter {
             path_time: settings.path_time,
             formatter: Formatter::new(settings),
             key: Vec::new(),
+            root: base.join(settings.path.fixed_dir()),
         }
     }
 
@@ -101,12 +107,18 @@ impl Sorter {
             return;
         }
         round.parcels.push((mark, parcel.floor));
-        round.size += parcel.frame.payload_size();
         for mut batch in unpack_or_count(&parcel.frame) {
             if self.formatter.may_refuse() && batch.bodies.iter().any(|body| self.formatter.refuses(body)) {
                 round.refused.push(batch.select(|event| self.formatter.refuses(event.body)));
                 batch = batch.select(|event| !self.formatter.refuses(event.body));
             }
+            // Some formats repeat for each event what a batch states once.
+            let size = batch.size() + self.formatter.repeated_size(&batch.shared) * batch.len();
+            if size > MAX_FORMATTED {
+                round.refused.push(batch);
+                continue;
+            }
+            round.size += size;
             self.add_batch(&batch, &parcel, round);
         }
     }
@@ -131,7 +143,12 @@ impl Sorter {
         let time = if self.path_time == PathTime::Event { event.timestamp() } else { parcel.arrived };
         self.key.clear();
         self.path.render(event, time, parcel.bucket, &mut self.key);
-        let index = round.piles.get_index_of(&self.key[..]).unwrap_or_else(|| {
+        let mut index = round.piles.get_index_of(&self.key[..]);
+        if index.is_none() && self.template.has_values() && naming::is_blocked(&self.key, &self.root) {
+            self.key = naming::divert(&self.key, &self.root);
+            index = round.piles.get_index_of(&self.key[..]);
+        }
+        let index = index.unwrap_or_else(|| {
             let link = self.link.as_mut().map(|link| {
                 let mut path = Vec::new();
                 link.render(event, time, parcel.bucket, &mut path);

@@ -33,11 +33,14 @@ pub struct Writer {
     pub max_backoff: Duration,
     /// Parcels that came during recovery and wait for their turn.
     pub held: VecDeque<Delivery>,
+    /// How many parcels came that were written already.
+    pub skipped: u64,
 }
 
 impl Writer {
     pub async fn run(mut self) {
         if self.recover().await.is_some() {
+            self.mailbox.condition.up();
             self.serve().await;
             // A working name would otherwise stay for as long as the agent is stopped.
             while self.executor.settings.has_working_name()
@@ -84,6 +87,7 @@ impl Writer {
             };
             if self.executor.ledger.has_written(&delivery.parcel.mark()) {
                 metrics::REPEATS_DROPPED.with(&[]).add(delivery.parcel.frame.events());
+                self.skipped += 1;
                 let _ = delivery.done.send(());
             } else if !delivery.done.is_closed() {
                 return Some(delivery);
@@ -111,7 +115,7 @@ impl Writer {
 
     async fn store(&mut self, mut round: Round) -> Option<()> {
         if !round.refused.is_empty() {
-            let reason = "a Thrift file cannot hold an empty event, or one larger than its chunk";
+            let reason = "the file's format cannot hold it: Thrift takes no empty event and none larger than a chunk, and a batch may grow to 256 MiB";
             self.crew
                 .unless_stopping(dead_letters::refuse(&self.dead, std::mem::take(&mut round.refused), reason))
                 .await?;
@@ -194,15 +198,22 @@ impl Writer {
     /// The interrupted round's parcels, in its order, as far as they come again.
     async fn await_again(&mut self, intent: &Intent) -> Vec<Delivery> {
         let (mut members, mut others) = (Vec::from_iter(intent.parcels.iter().map(|_| None)), VecDeque::new());
-        let mut deadline = Instant::now() + REDELIVERY;
-        while members.iter().any(Option::is_none)
-            && let Some(Delivery { parcel, done }) = self.next(Some(deadline)).await
-        {
+        let (mut deadline, mut skipped) = (Some(Instant::now() + REDELIVERY), self.skipped);
+        while members.iter().any(Option::is_none) {
+            let Some(Delivery { parcel, done }) = self.next(deadline).await else {
+                // Older parcels are coming again, so these follow, however long a sibling holds them up.
+                if others.is_empty() && std::mem::replace(&mut skipped, self.skipped) != self.skipped {
+                    deadline = None;
+                    continue;
+                }
+                break;
+            };
+            deadline = deadline.or(Some(Instant::now() + REDELIVERY));
             let mark = parcel.mark();
             match intent.parcels.iter().position(|(member, _)| *member == mark).filter(|at| members[*at].is_none()) {
                 Some(at) => {
                     (members[at], deadline) =
-                        (Some(Delivery { parcel: parcel.without_lease(), done }), Instant::now() + REDELIVERY)
+                        (Some(Delivery { parcel: parcel.without_lease(), done }), Some(Instant::now() + REDELIVERY))
                 }
                 None => others.push_back(Delivery { parcel, done }),
             }

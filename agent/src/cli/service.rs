@@ -1,0 +1,219 @@
+//! `service install` and `service uninstall`. Each is a list of steps, so `--print` can show it.
+
+use std::fmt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process;
+
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+
+use super::{Which, say};
+use crate::config::{Config, places};
+use crate::disk;
+
+const UNITS: [(&str, &str); 2] = [
+    ("edge-agent.service", include_str!("../../../conf/edge-agent.service")),
+    ("edge-agent-central.service", include_str!("../../../conf/edge-agent-central.service")),
+];
+const PACKAGED_BINARY: &str = "/usr/bin/edge-agent";
+const LOCAL_BINARY: &str = "/usr/local/bin/edge-agent";
+const DEFAULT_USER: &str = "edge-agent";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check the configuration, then install, enable and start the systemd service
+    Install {
+        /// The configuration [default: agent.toml or central.toml in /etc/edge-agent]
+        #[arg(short, long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// Install the collector
+        #[arg(long)]
+        central: bool,
+        /// Whom it runs as; the user is made if need be
+        #[arg(long, value_name = "NAME", default_value = DEFAULT_USER)]
+        user: String,
+        /// Show what would be done, and do nothing
+        #[arg(long)]
+        print: bool,
+    },
+    /// Stop and remove the services, and keep the configuration and the data
+    Uninstall {
+        /// Only the collector
+        #[arg(long)]
+        central: bool,
+        /// Show what would be done, and do nothing
+        #[arg(long)]
+        print: bool,
+    },
+}
+
+enum Step {
+    Run(Vec<String>),
+    Write(PathBuf, String),
+    /// Checks the configuration with the binary and the rights that the service will have.
+    ValidateAs {
+        user: String,
+        words: Vec<String>,
+    },
+}
+
+fn command<const N: usize>(words: [&str; N]) -> Step {
+    Step::Run(words.map(Into::into).into())
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let joined = |words: &[String]| shlex::try_join(words.iter().map(String::as_str)).map_err(|_| fmt::Error);
+        match self {
+            Step::Run(words) => f.write_str(&joined(words)?),
+            Step::Write(path, text) => write!(f, "cat > {} <<'EOF'\n{text}EOF", path.display()),
+            Step::ValidateAs { user, words } => write!(f, "runuser -u {user} -- {}", joined(words)?),
+        }
+    }
+}
+
+impl Step {
+    fn take(&self) -> Result<()> {
+        let (words, user) = match self {
+            Step::Write(path, text) => {
+                return disk::replace(path, text.as_bytes(), 0o644)
+                    .with_context(|| format!("cannot write {}", path.display()));
+            }
+            Step::Run(words) => (words, None),
+            Step::ValidateAs { user, words } => (words, Some(user)),
+        };
+        let mut command = process::Command::new(&words[0]);
+        if let Some((uid, gid)) = user.and_then(|user| ids(user)) {
+            command.uid(uid).gid(gid).env_clear().env("HOME", places::SYSTEM_DATA);
+        }
+        let status = command.args(&words[1..]).status().with_context(|| format!("cannot run {}", words[0]))?;
+        ensure!(status.success(), "this failed: {self}");
+        Ok(())
+    }
+}
+
+fn ids(user: &str) -> Option<(u32, u32)> {
+    let id = |flag| {
+        String::from_utf8(process::Command::new("id").args([flag, "--", user]).output().ok()?.stdout)
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    };
+    id("-u").zip(id("-g"))
+}
+
+pub fn run(command: Command) -> Result<()> {
+    let (steps, print, done) = match command {
+        Command::Install { config, central, user, print } => {
+            (install(config, central, &user, print)?, print, "The service is running; see `edge-agent status`.")
+        }
+        Command::Uninstall { central, print } => {
+            (uninstall(central), print, "The service is removed. Its configuration and data are kept.")
+        }
+    };
+    if print {
+        return steps.iter().try_for_each(|step| Ok(say!("{step}")?));
+    }
+    ensure!(rustix::process::geteuid().is_root(), "this takes root; use sudo, or --print to see the steps");
+    ensure!(Path::new("/run/systemd/system").exists(), "systemd is not running here; --print shows the steps");
+    steps.iter().try_for_each(Step::take)?;
+    Ok(say!("{done}")?)
+}
+
+fn own_unit(name: &str) -> PathBuf {
+    Path::new("/etc/systemd/system").join(name)
+}
+
+fn packaged_unit(name: &str) -> PathBuf {
+    Path::new("/lib/systemd/system").join(name)
+}
+
+fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Result<Vec<Step>> {
+    let plain = |text: &str| {
+        !text.is_empty()
+            && !text.starts_with('-')
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c))
+    };
+    ensure!(plain(user) && !user.contains('/'), "{user:?} is not a user name");
+    let usual = |central| format!("{}/{}.toml", places::SYSTEM_CONFIG, places::tier(central));
+    let path = std::path::absolute(path.unwrap_or(usual(central).into()))?;
+    // The steps can be shown before there is a configuration to check.
+    let config = (!print || path.exists())
+        .then(|| super::validated(&Which { config: Some(path.clone()), central, data_dir: None }))
+        .transpose()?
+        .map(|blueprint| blueprint.config);
+    let central = config.as_ref().map_or(central, |config| config.central.is_some());
+    let path = path
+        .to_str()
+        .filter(|path| plain(path))
+        .context("a service's configuration needs a path of letters, digits and _-./")?;
+
+    let mut steps = Vec::new();
+    if ids(user).is_none() {
+        steps.push(command([
+            "useradd",
+            "--system",
+            "--user-group",
+            "--no-create-home",
+            "--home-dir",
+            places::SYSTEM_DATA,
+            "--shell",
+            "/usr/sbin/nologin",
+            user,
+        ]));
+    }
+    let running = std::env::current_exe()?;
+    let binary = if running == Path::new(PACKAGED_BINARY) { PACKAGED_BINARY } else { LOCAL_BINARY };
+    let mut changed = running != Path::new(binary) && std::fs::read(&running).ok() != std::fs::read(binary).ok();
+    steps.extend(changed.then(|| command(["install", "-D", &running.to_string_lossy(), binary])));
+    steps.extend(config.iter().flat_map(|config| grant(config, user)));
+    let words = [binary, "validate", "--config", path].into_iter().chain(central.then_some("--central"));
+    steps.push(Step::ValidateAs { user: user.into(), words: words.map(Into::into).collect() });
+
+    let (name, unit) = UNITS[usize::from(central)];
+    let unit = unit
+        .replace(PACKAGED_BINARY, binary)
+        .replace(&usual(central), path)
+        .replace("User=edge-agent", &format!("User={user}"));
+    if [own_unit(name), packaged_unit(name)].iter().find_map(|path| std::fs::read_to_string(path).ok()).as_ref()
+        != Some(&unit)
+        || print
+    {
+        steps.extend([Step::Write(own_unit(name), unit), command(["systemctl", "daemon-reload"])]);
+        changed = true;
+    }
+    steps.extend([
+        command(["systemctl", "--quiet", "enable", name]),
+        command(["systemctl", if changed { "restart" } else { "reload-or-restart" }, name]),
+    ]);
+    Ok(steps)
+}
+
+/// Lets the user read its key, and makes the directories that it will write in.
+fn grant(config: &Config, user: &str) -> Vec<Step> {
+    let (mut steps, group) = (Vec::new(), ids(user).map_or(user.to_owned(), |(_, gid)| gid.to_string()));
+    if config.tls.key.exists() {
+        let key = config.tls.key.to_string_lossy();
+        steps.extend([command(["chgrp", &group, &key]), command(["chmod", "g+r", &key])]);
+    }
+    let own_data = config.names_data_dir().then(|| config.data_dir().ok()).flatten();
+    for dir in config.stores.iter().flat_map(|store| store.directories()).chain(own_data).filter(|dir| !dir.exists()) {
+        steps.push(command(["install", "-d", "-m", "750", "-o", user, "-g", &group, &dir.to_string_lossy()]));
+    }
+    steps
+}
+
+fn uninstall(only_central: bool) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for (name, _) in &UNITS[usize::from(only_central)..] {
+        steps.extend(
+            (own_unit(name).exists() || packaged_unit(name).exists())
+                .then(|| command(["systemctl", "--quiet", "disable", "--now", name])),
+        );
+        steps.extend(own_unit(name).exists().then(|| command(["rm", &own_unit(name).to_string_lossy()])));
+    }
+    steps.push(command(["systemctl", "daemon-reload"]));
+    steps
+}
