@@ -13,6 +13,7 @@ from pathlib import Path
 import corpus
 import programs
 from harness import BINARY, Run
+from scale import PROBES
 from throughput import JOBS, Job, Result, measure
 
 
@@ -55,7 +56,7 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}; all by default")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join([*JOBS, *PROBES])}; all by default")
     parser.add_argument("--lines", type=int, default=2_000_000, help="of the generated log")
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="a fresh one by default")
     parser.add_argument("--log", type=Path, help="an access log to use instead of a generated one")
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--dir", type=Path, default=Path("target"), help="on the disk that is to be measured")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - set(JOBS):
+    if unknown := set(options.jobs) - {*JOBS, *PROBES}:
         parser.error(f"no such job: {', '.join(unknown)}")
 
     directory = Path(tempfile.mkdtemp(prefix="bench-", dir=options.dir.resolve()))
@@ -73,8 +74,13 @@ def main() -> None:
     bench = Bench(directory, log, options.repeats, not options.no_peers)
     print(f"{bench.lines:,} lines, {log.stat().st_size / 1e6:.0f} MB, seed {options.seed}, peers: {', '.join(bench.peers) or 'none'}")
     print(f"{'job':<10} {'program':<28} {'CPU s':>6} {'wall s':>7} {'peak MiB':>9} {'lines/CPU s':>12} {'/best peer':>10}")
-    for name in options.jobs or JOBS:
-        bench.compare(name, JOBS[name])
+    for name in options.jobs or [*JOBS, *PROBES]:
+        if name in JOBS:
+            bench.compare(name, JOBS[name])
+        else:
+            with bench.run() as run:
+                for finding in PROBES[name](run):
+                    print(f"{name:<10} {finding}", flush=True)
     shutil.rmtree(directory)
 
 

@@ -19,15 +19,15 @@ JEMALLOC = {"LD_PRELOAD": str(path) for path in Path("/usr/lib").glob("*/libjema
 ACCESS_LOG: Table = {"type": "wasm", "plugin": "access-log", "config": {"drop_status": [200], "mask_ip": True}}
 
 
-def edge_agent(interceptors: list[Table] | None = None, source: Table | None = None, store: Table | None = None) -> Starter:
+def edge_agent(interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None) -> Starter:
     def start(run: Run, part: Part) -> None:
         address, chain = f"127.0.0.1:{run.port}", interceptors or ([ACCESS_LOG] if part == "filter" else [])
         tail = {"type": "netcat", "listen": address} if part == "tcp" else {"type": "taildir", "paths": [run.input]}
         settings: Table = {"source": [tail | {"interceptors": chain} | (source or {})]}
         if part == "receive":
             settings = {"central": {"listen": address}}
-        file = {"type": "file", "path": run.output} | (store or {})
-        settings["store"] = [{"type": "network", "address": f"localhost:{run.port}"} if part == "send" else file]
+        network = {"type": "network", "address": f"localhost:{run.port}"} | (link or {})
+        settings["store"] = [network if part == "send" else {"type": "file", "path": run.output}]
         run.start(run.edge_agent(part, settings))
 
     return start

@@ -1,5 +1,6 @@
 """Jobs that move one large log, and how they are measured."""
 
+import os
 import socket
 import time
 from collections import Counter
@@ -20,6 +21,8 @@ class Job:
     with_peers: bool = True
     expected: Callable[[bytes], bytes] = bytes
     plugins: list[Table] = field(default_factory=list)
+    #: Makes this job's input of the access log.
+    recode: Callable[[bytes], bytes] | None = None
 
 
 @dataclass
@@ -32,6 +35,10 @@ class Result:
 def measure(run: Run, job: Job, start: Starter, expected: bytes) -> Result:
     if job.plugins:
         programs.compile_plugins(run, job.parts[-1], job.plugins)
+    if job.recode:
+        (run.dir / "in.log").write_bytes(job.recode(run.input.read_bytes()))
+        run.input = run.dir / "in.log"
+        os.sync()
     for part in job.parts:
         began = time.monotonic()
         start(run, part)
@@ -52,9 +59,27 @@ def measure(run: Run, job: Job, start: Starter, expected: bytes) -> Result:
     return result
 
 
+BUILT_IN: list[Table] = [{"type": "filter", "drop": '" 200 '}, {"type": "replace", "pattern": r"^(\d+\.\d+\.\d+)\.\d+", "with": "$1.0"}]
+
 JOBS = {
-    "two-tier": Job(["receive", "send"]),
-    "filter": Job(["filter"], expected=corpus.filtered, plugins=[programs.ACCESS_LOG]),
+    "two-tier": Job(["receive", "send"], {"edge-agent": edge_agent(), "edge-agent, zstd": edge_agent(link={"compression": "zstd"})}),
+    "filter": Job(
+        ["filter"],
+        {"edge-agent, access-log": edge_agent(), "edge-agent, built in": edge_agent(BUILT_IN)},
+        expected=corpus.filtered,
+        plugins=[programs.ACCESS_LOG],
+    ),
     "local": Job(["local"]),
     "tcp": Job(["tcp"]),
+    "lines": Job(
+        ["local"],
+        {
+            "plain": edge_agent(),
+            "multiline, start": edge_agent(source={"multiline": {"start": r"^\d*[1-3]\."}}),
+            "multiline, java": edge_agent(source={"multiline": "java"}),
+            "gbk": edge_agent(source={"encoding": "gbk"}),
+        },
+        with_peers=False,
+    ),
+    "utf-16": Job(["local"], {"utf-16": edge_agent(source={"encoding": "utf-16le"})}, False, recode=lambda log: log.decode().encode("utf-16le")),
 }

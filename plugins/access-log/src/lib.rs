@@ -80,6 +80,28 @@ mod tests {
         }
     }
 
+    /// The same work as a call from the agent, finding the newlines included, with no WebAssembly.
+    #[test]
+    #[ignore = "a measurement, which tests/bench takes"]
+    fn native_speed() {
+        use edge_agent_sdk::glue::{self, types};
+        let log = std::fs::read(std::env::var("LOG").unwrap()).unwrap();
+        let mut config = testing::config(r#"{"drop_status": [200], "mask_ip": true}"#).unwrap();
+        let (mut rest, mut events, mut kept, mut taken) = (&log[..], 0, 0, std::time::Duration::ZERO);
+        while let Some(last) = memchr::memrchr(b'\n', &rest[..rest.len().min(256 << 10)]) {
+            let data = rest.split_off(..=last).unwrap().to_vec();
+            let began = std::time::Instant::now();
+            let bodies =
+                types::Bodies { ends: memchr::memchr_iter(b'\n', &data).map(|end| end as u32).collect(), data };
+            let changes = types::Changes { entries: Vec::new(), text: Vec::new() };
+            let batch = types::Batch { bodies, category: String::new(), timestamp: 0, headers: Vec::new(), changes };
+            kept += glue::process(super::filter, &mut config, &batch).map_or(0, |output| output.origins.len());
+            (events, taken) = (events + batch.bodies.ends.len(), taken + began.elapsed());
+        }
+        assert!(0 < kept && kept < events);
+        println!("{events} events in, {kept} out, {} ns per event", taken.as_nanos() / events as u128);
+    }
+
     #[test]
     fn json_has_the_fields_and_the_mask() {
         let json = |line| run(r#"{"mask_ip": true, "to_json": true}"#, line).unwrap();

@@ -41,6 +41,8 @@ pub struct Scanned {
 struct Verdict {
     successors: Vec<(usize, Successor)>,
     newcomers: Vec<Trail>,
+    /// Trails whose files are among the newcomers.
+    superseded: Vec<usize>,
     undecided: bool,
     /// Just after the last write to any of the rotated files that are there now.
     horizon: Nanos,
@@ -316,6 +318,16 @@ fn rescue(stream: &Stream, survey: &mut Survey) -> io::Result<Verdict> {
     let live = survey.named(&stream.name).cloned();
     for (index, trail) in stream.trails.iter().enumerate().filter(|(_, trail)| trail.presence != Presence::Present) {
         if let Some(successor) = survey.find_content(trail, live.as_ref(), &rotated)? {
+            // Of a file that is not begun, the archive's name tells better where it belongs.
+            let is_news = stream.trails.iter().all(|other| successor.found.stamp.modified >= other.progress.live_until);
+            if trail.presence == Presence::Deleted
+                && trail.progress.print.offset() == 0
+                && successor.found.is_packed()
+                && is_news
+            {
+                verdict.superseded.push(index);
+                continue;
+            }
             survey.claimed.insert(successor.found.inode);
             // While a compressed file's original is still open, it may yet get late lines.
             if trail.presence != Presence::Deleted
@@ -381,6 +393,10 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
         (trail.location, trail.presence, trail.changed) = (found.location, Presence::Present, true);
         trail.close();
     }
+    for index in verdict.superseded {
+        let trail = &mut stream.trails[index];
+        (trail.presence, trail.progress.print) = Default::default();
+    }
     let mut index = 0;
     while let Some(trail) = stream.trails.get_mut(index) {
         let may_return = verdict.newcomers.is_empty() && (survey.first || survey.listing.hides(&trail.location));
@@ -402,17 +418,9 @@ fn apply(stream: &mut Stream, verdict: Verdict, rules: &Rules, owner: &str, surv
         harvest.cursors.push(Cursor::forget(stream::key(stream.trails.remove(index).id)));
     }
     for mut trail in verdict.newcomers {
-        // An older generation may turn up late. It goes before the live file, and before any newer one that is not begun.
-        let is_later = |other: &Trail| match other.progress.retired {
-            true => {
-                trail.progress.retired
-                    && other.presence == Presence::Deleted
-                    && other.progress.print.offset() == 0
-                    && other.progress.stamp.modified > trail.progress.stamp.modified
-            }
-            false => other.is_readable(),
-        };
-        let at = stream.trails.iter().position(is_later).unwrap_or(stream.trails.len());
+        // The live file stays last, even when an older generation turns up late.
+        let is_live = |other: &Trail| !other.progress.retired && other.is_readable();
+        let at = stream.trails.iter().position(is_live).unwrap_or(stream.trails.len());
         trail.changed = true;
         stream.trails.insert(at, trail);
     }
