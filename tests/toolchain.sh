@@ -27,6 +27,34 @@ need_python_packages() {
   export PATH=$TOOLS/python/bin:$PATH
 }
 
+# Puts on PATH what builds and checks JavaScript. Debian 12's Node.js is too old, so conda-forge's stands in.
+need_js_tools() {
+  local conda packages=(@bytecodealliance/componentize-js@0.23.0 @eslint/js@10.0.1 @types/node@20.19.43
+    eslint@10.17.0 globals@17.15.1 prettier@3.10.3 typescript@7.1.2)
+  export PATH=$TOOLS/nodejs/bin:$PATH
+  if ! printf '%s\n' v20.19 "$(node --version 2>/dev/null)" | sort -CV || ! command -v npm >/dev/null; then
+    conda=$(command -v micromamba mamba conda | head -n 1) || true
+    if [ -z "$conda" ]; then
+      echo "the JavaScript SDK needs Node.js 20.19 or later: install it or micromamba, and run this again" >&2
+      return 1
+    fi
+    "$conda" create -y -q -p "$TOOLS/nodejs" -c conda-forge nodejs=22.13.0
+  fi
+  if [ "$(cat "$TOOLS/node/installed" 2>/dev/null)" != "${packages[*]}" ]; then
+    npm install --prefix "$TOOLS/node" --save-exact --no-audit --no-fund --loglevel=error "${packages[@]}"
+    echo "${packages[*]}" >"$TOOLS/node/installed"
+  fi
+  export PATH=$TOOLS/node/node_modules/.bin:$PATH
+}
+
+# All that sdk/check and the SDKs' end-to-end tests use.
+need_sdk_tools() {
+  need_rust_for_wasm
+  need_packages clang lld wasi-libc libclang-rt-dev-wasm32 clang-format clang-tidy
+  need_python_packages componentize-py==0.25.1 mypy==2.5.0 ruff==0.17.8
+  need_js_tools
+}
+
 # Sets GUEST_RUSTC to a compiler that has the WebAssembly target: rustup's, else conda-forge's.
 need_rust_for_wasm() {
   local target=wasm32-unknown-unknown conda
