@@ -29,8 +29,8 @@ need_python_packages() {
 
 # Puts on PATH what builds and checks JavaScript. Debian 12's Node.js is too old, so conda-forge's stands in.
 need_js_tools() {
-  local conda packages=(@bytecodealliance/componentize-js@0.23.0 @eslint/js@10.0.1 @types/node@20.19.43
-    eslint@10.17.0 globals@17.15.1 prettier@3.10.3 typescript@7.1.2)
+  local conda packages=(@bytecodealliance/componentize-js@0.23.0 @bytecodealliance/jco@1.42.0
+    @eslint/js@10.0.1 @types/node@20.19.43 eslint@10.17.0 globals@17.15.1 prettier@3.10.3 typescript@7.1.2)
   export PATH=$TOOLS/nodejs/bin:$PATH
   if ! printf '%s\n' v20.19 "$(node --version 2>/dev/null)" | sort -CV || ! command -v npm >/dev/null; then
     conda=$(command -v micromamba mamba conda | head -n 1) || true

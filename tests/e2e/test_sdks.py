@@ -16,7 +16,7 @@ from rig import BINARY, ROOT, append, file, tail
 pytestmark = pytest.mark.xdist_group("sdks")
 
 LANGUAGES = ["rust", "c", "python", "js"]
-TOOLS = {"rust": "cargo", "c": "clang", "python": "componentize-py", "js": "componentize-js"}
+TOOLS = {"rust": "cargo", "c": "clang", "python": "componentize-py", "js": "jco"}
 EXERCISES = {
     "rust": ("sdk/rust/exercise/src/lib.rs", "src/lib.rs"),
     "c": ("sdk/c/tests/exercise.c", "interceptor.c"),
@@ -180,7 +180,7 @@ def test_the_agent_is_small_after_compiling_python(rig, workshop):
         ("c", ["clang"], "wasm-component-ld is not installed; it comes with Rust"),
         ("python", [], "componentize-py is not installed; run `pip install componentize-py"),
         ("js", [], "node is not installed; install Node.js"),
-        ("js", ["node"], "componentize-js is not installed; run `npm install`"),
+        ("js", ["node"], "jco is not installed; run `npm install`"),
     ],
 )
 def test_a_missing_tool_is_named(rig, language, present, advice):

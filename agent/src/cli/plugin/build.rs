@@ -146,25 +146,33 @@ impl Job<'_> {
     }
 
     fn js(&self) -> Result<()> {
-        tool("node", None, "install Node.js 20 or later (https://nodejs.org)")?;
+        tool("node", None, "install Node.js 20.19 or later (https://nodejs.org)")?;
         let how = format!("run `npm install` in {}", self.dir.display());
-        let mut command = self.command(&tool("componentize-js", Some(self.dir.join("node_modules/.bin")), &how)?);
+        let mut command = self.command(&tool("jco", Some(self.dir.join("node_modules/.bin")), &how)?);
         let world = world_name(self.world);
         let (function, export) = match self.world {
             World::Interceptor => ("intercept", "process"),
             World::Bucketer => ("assign", "assign"),
         };
-        // Beside the plugin, since the compiler sees only the entry's directory.
-        let entry = tempfile::Builder::new().prefix(".entry").suffix(".js").tempfile_in(self.dir)?;
+        let entry = self.scratch.join("entry.js");
         let source = format!(
             "import {{ log, count }} from 'edge-agent:plugin/host@0.1.0';
-             import * as plugin from './{world}.js';
-             import {{ bind }} from './edge-agent/component.js';
+             import * as plugin from '../{world}.js';
+             import {{ bind }} from '../edge-agent/component.js';
              const bound = bind(plugin, '{function}', {{ log, count }});
              export const configure = bound.configure, {export} = bound.{export};"
         );
         fs::write(&entry, source)?;
-        command.arg(entry.path()).arg("--wit").arg(self.wit()?).args(["--world-name", world, "--out"]).arg(self.out);
+        // Without it the bundler warns that it cannot find the agent's module.
+        let bundling = self.scratch.join("bundle.mjs");
+        fs::write(&bundling, "export default { external: [/^edge-agent:/] };")?;
+        command
+            .args(["componentize", "--bundle"])
+            .arg(entry)
+            .arg("--wit")
+            .arg(self.wit()?)
+            .args(["--world-name", world, "--out"])
+            .arg(self.out);
         finish(command.args(["--disable", "http", "fetch-event"])).map(drop)
     }
 
