@@ -156,6 +156,14 @@ def test_every_feature_works_in_the_agent(rig, workshop, language):
     assert "no good" in agent.run("spool", "dead-letters").stdout
 
 
+@pytest.mark.parametrize("language", ["c", "python", "js"])
+def test_what_a_plugin_prints_is_logged(rig, workshop, language):
+    rig.input.write_text("print\nkept\n")
+    agent = workshop.agent(rig, source=tail(interceptors=[wasm(workshop.build(language, "exercise"), seen=0)]))
+    assert "printed by the plugin" in agent.once(timeout=PATIENCE).stderr
+    agent.expect(b"kept\n")
+
+
 @every_language
 def test_counts_are_summed(workshop, language):
     plugin = workshop.build(language, "exercise")

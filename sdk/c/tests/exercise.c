@@ -49,9 +49,9 @@ const char *intercept(const ea_event *event, ea_output *out) {
         (void)snprintf(number, sizeof number, "%.0f", seen);
         ea_emit(out, ea_text(number));
     } else if (ea_equals(body, "log")) {
-        // Printing takes the WASI adapter, which allocates from the same heap.
-        puts("printed");
         ea_log("hello from the plugin");
+    } else if (ea_equals(body, "print")) {
+        (void)fputs("printed by the plugin\n", stderr);
     } else {
         ea_keep(out);
     }

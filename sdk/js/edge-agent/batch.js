@@ -15,8 +15,9 @@
 /** @typedef {{event: number, kind: Kind, name: Uint8Array, value: Uint8Array}} Change */
 /** @typedef {{category?: string, timestamp?: bigint, headers?: Record<string, string | null>}} Edits */
 
-const encoder = new TextEncoder();
-const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+// Through `globalThis`, or the bundler puts its own wrappers in place of the engine's.
+const encoder = new globalThis.TextEncoder();
+const decoder = new globalThis.TextDecoder("utf-8", { ignoreBOM: true });
 const NOTHING = new Uint8Array();
 const NEWLINE = 10;
 

@@ -35,6 +35,8 @@ export function intercept(config, event, out) {
       return out.emit(String(config.seen));
     case "log":
       return log("hello from the plugin");
+    case "print":
+      return console.log("printed by the plugin");
     default:
       return out.keep();
   }

@@ -1,6 +1,8 @@
 """What componentize-py wraps: the plugin's module behind the WIT's exports."""
 
+import io
 import json
+import sys
 from importlib import import_module
 from itertools import accumulate
 
@@ -50,6 +52,9 @@ function = plugin.assign if plugin.__name__ == "bucketer" else plugin.intercept
 state: object = None
 # Only now, since the agent is not there while the plugin's module loads.
 host.write_log = _log
+# The interpreter never exits, so nothing else would flush it.
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(line_buffering=True)
 
 
 class WitWorld:

@@ -34,5 +34,7 @@ def intercept(config: Config, event: Event, out: Output) -> None:
             out.emit(str(config.seen))
         case b"log":
             log("hello from the plugin")
+        case b"print":
+            print("printed by the plugin")
         case _:
             out.keep()

@@ -166,13 +166,8 @@ impl Job<'_> {
         // Without it the bundler warns that it cannot find the agent's module.
         let bundling = self.scratch.join("bundle.mjs");
         fs::write(&bundling, "export default { external: [/^edge-agent:/] };")?;
-        command
-            .args(["componentize", "--bundle"])
-            .arg(entry)
-            .arg("--wit")
-            .arg(self.wit()?)
-            .args(["--world-name", world, "--out"])
-            .arg(self.out);
+        command.arg("componentize").arg(entry).args(["--bundle", "--bundle-config"]).arg(bundling);
+        command.arg("--wit").arg(self.wit()?).args(["--world-name", world, "--out"]).arg(self.out);
         finish(command.args(["--disable", "http", "fetch-event"])).map(drop)
     }
 
