@@ -3,11 +3,11 @@
 use edge_agent_sdk::{Event, Output, Result, count, log};
 
 #[derive(serde::Deserialize)]
-struct Config {
+pub struct Config {
     seen: u64,
 }
 
-fn intercept(config: &mut Config, event: Event, out: &mut Output) -> Result {
+pub fn intercept(config: &mut Config, event: Event, out: &mut Output) -> Result {
     config.seen += 1;
     match event.body() {
         b"drop" => count("dropped", 2),

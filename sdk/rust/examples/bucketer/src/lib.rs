@@ -4,9 +4,9 @@ use edge_agent_sdk::Event;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
-struct Config {}
+pub struct Config {}
 
-fn assign(_: &mut Config, event: Event, buckets: u32) -> u32 {
+pub fn assign(_: &mut Config, event: Event, buckets: u32) -> u32 {
     let Some(size) = event.body().iter().position(|byte| *byte == b' ') else { return 0 };
     let hash = event.body()[..size].iter().fold(0, |hash, byte| (hash * 31 + u32::from(*byte)) % 65521);
     hash % buckets + 1

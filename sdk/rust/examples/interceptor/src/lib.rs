@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Config {
+pub struct Config {
     #[serde(deserialize_with = "finder")]
     word: Finder<'static>,
 }
@@ -24,7 +24,7 @@ fn finder<'de, D: Deserializer<'de>>(value: D) -> std::result::Result<Finder<'st
     }
 }
 
-fn intercept(config: &mut Config, event: Event, out: &mut Output) -> Result {
+pub fn intercept(config: &mut Config, event: Event, out: &mut Output) -> Result {
     if config.word.find(event.body()).is_some() {
         count("dropped", 1);
     } else {
