@@ -1,5 +1,6 @@
 """Seeded logs to measure with."""
 
+import functools
 import random
 import re
 import time
@@ -9,7 +10,11 @@ from pathlib import Path
 WORDS = ["account", "basket", "catalog", "checkout", "download", "events", "gallery", "inbox", "invoice", "map"]
 WORDS += ["offers", "profile", "review", "status", "store", "support", "topic", "track"]
 BROWSERS = [
-    (40, "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/{}.0.0.0 Safari/537.36"),
+    (
+        40,
+        "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) "
+        "Chrome/{}.0.0.0 Safari/537.36",
+    ),
     (20, "Mozilla/5.0 (Linux; Android 14) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/{}.0.0.0 Mobile Safari/537.36"),
     (20, "Mozilla/5.0 (Macintosh; Intel Mac OS X 14.5; rv:{0}.0) Gecko/20100101 Firefox/{0}.0"),
     (20, "Go-http-client/1.{}"),
@@ -20,7 +25,7 @@ STATUSES = {200: 80, 304: 7, 302: 4, 404: 6, 403: 1, 500: 1, 503: 1}
 def access_lines(count: int, seed: int) -> Iterator[str]:
     """The combined format. A few clients and pages make most of the traffic, and each line is unique."""
     chance = random.Random(seed)
-    word = lambda: chance.choice(WORDS)  # noqa: E731
+    word = functools.partial(chance.choice, WORDS)
     clients = [".".join(str(chance.randint(1, 223)) for _ in range(4)) for _ in range(40_000)]
     shapes = ["/api/{0}/{2}", "/assets/{0}-{2:06x}.js", "/{0}/{1}", "/find/{0}+{1}"]
     pages = [chance.choice(shapes).format(word(), word(), chance.getrandbits(22)) for _ in range(100_000)]
@@ -32,7 +37,9 @@ def access_lines(count: int, seed: int) -> Iterator[str]:
     for number in range(count):
         if number % 1000 == 0:
             stamp = time.strftime("%d/%b/%Y:%H:%M:%S +0000", time.gmtime(1_800_000_000 + number // 1000))
-        request = f"{methods[int(draw() * 20)]} {pages[int(draw() ** 2 * 100_000)]}?n={number:08d} HTTP/1.{int(draw() * 2)}"
+        request = (
+            f"{methods[int(draw() * 20)]} {pages[int(draw() ** 2 * 100_000)]}?n={number:08d} HTTP/1.{int(draw() * 2)}"
+        )
         yield (
             f'{clients[int(draw() ** 3 * 40_000)]} - - [{stamp}] "{request}" {statuses[int(draw() * 100)]} '
             f'{int(draw() ** 3 * 80_000) + 100} "{referers[int(draw() * 1000)]}" "{browsers[int(draw() * 1500)]}"\n'

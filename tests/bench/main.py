@@ -72,8 +72,11 @@ def main() -> None:
     if not options.log:
         corpus.write_access_log(log, options.lines, options.seed)
     bench = Bench(directory, log, options.repeats, not options.no_peers)
-    print(f"{bench.lines:,} lines, {log.stat().st_size / 1e6:.0f} MB, seed {options.seed}, peers: {', '.join(bench.peers) or 'none'}")
-    print(f"{'job':<10} {'program':<28} {'CPU s':>6} {'wall s':>7} {'peak MiB':>9} {'lines/CPU s':>12} {'/best peer':>10}")
+    peers = ", ".join(bench.peers) or "none"
+    print(f"{bench.lines:,} lines, {log.stat().st_size / 1e6:.0f} MB, seed {options.seed}, peers: {peers}")
+    print(
+        f"{'job':<10} {'program':<28} {'CPU s':>6} {'wall s':>7} {'peak MiB':>9} {'lines/CPU s':>12} {'/best peer':>10}"
+    )
     for name in options.jobs or [*JOBS, *PROBES]:
         if name in JOBS:
             bench.compare(name, JOBS[name])

@@ -15,11 +15,13 @@ from harness import Run, Table
 Part = Literal["local", "filter", "tcp", "send", "receive"]
 Starter = Callable[[Run, Part], None]
 
-JEMALLOC = {"LD_PRELOAD": str(path) for path in Path("/usr/lib").glob("*/libjemalloc.so.2")}
+JEMALLOC = {"LD_PRELOAD": ":".join(map(str, Path("/usr/lib").glob("*/libjemalloc.so.2")))}
 ACCESS_LOG: Table = {"type": "wasm", "plugin": "access-log", "config": {"drop_status": [200], "mask_ip": True}}
 
 
-def edge_agent(interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None) -> Starter:
+def edge_agent(
+    interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None
+) -> Starter:
     def start(run: Run, part: Part) -> None:
         address, chain = f"127.0.0.1:{run.port}", interceptors or ([ACCESS_LOG] if part == "filter" else [])
         tail = {"type": "netcat", "listen": address} if part == "tcp" else {"type": "taildir", "paths": [run.input]}
@@ -73,7 +75,12 @@ def fluent_bit(run: Run, part: Part) -> None:
     listen = {"listen": "127.0.0.1", "port": run.port}
     service: Table = {"flush": 0.1, "grace": 1, "log_level": "error"}
     source: Table = {"name": "tail", "path": run.input, "read_from_head": "on", "file_cache_advise": "off"}
-    source |= {"buffer_chunk_size": "256k", "buffer_max_size": "256k", "static_batch_size": "4M", "mem_buf_limit": "64M"}
+    source |= {
+        "buffer_chunk_size": "256k",
+        "buffer_max_size": "256k",
+        "static_batch_size": "4M",
+        "mem_buf_limit": "64M",
+    }
     store: Table = {"name": "file", "path": run.dir, "file": run.output.name, "format": "template", "template": "{log}"}
     filters: list[Table] = []
     if part == "tcp":
@@ -92,7 +99,10 @@ def fluent_bit(run: Run, part: Part) -> None:
         # It has no filter that replaces, so a parser takes the line apart and the template joins it.
         parser = {"name": "octet", "format": "regex", "regex": r"^(?<before>\d+\.\d+\.\d+)\.\d+(?<after> .*)$"}
         service["parsers_file"] = run.write("parsers.conf", sections([("PARSER", parser)]))
-        filters = [{"name": "grep", "exclude": r"log \x22 200\x20"}, {"name": "parser", "key_name": "log", "parser": "octet"}]
+        filters = [
+            {"name": "grep", "exclude": r"log \x22 200\x20"},
+            {"name": "parser", "key_name": "log", "parser": "octet"},
+        ]
         store["template"] = "{before}.0{after}"
     stages = [("FILTER", stage | {"match": "*"}) for stage in filters] + [("OUTPUT", store | {"match": "*"})]
     config = sections([("SERVICE", service), ("INPUT", source), *stages])
@@ -100,7 +110,9 @@ def fluent_bit(run: Run, part: Part) -> None:
 
 
 def sections(tables: list[tuple[str, Table]]) -> str:
-    return "".join(f"[{name}]\n" + "".join(f"    {key} {value}\n" for key, value in table.items()) for name, table in tables)
+    return "".join(
+        f"[{name}]\n" + "".join(f"    {key} {value}\n" for key, value in table.items()) for name, table in tables
+    )
 
 
 def peers() -> dict[str, Starter]:

@@ -61,7 +61,10 @@ def neighbours(run: Run) -> Iterator[str]:
         for name, agent in agents.items():
             costs[name].append(flood(run, name, agent))
     alone, crowded = map(statistics.median, costs.values())
-    yield f"a busy file beside 10,000 idle ones, 1,024 descriptors: {alone / crowded:.0%} of its speed alone ({crowded:.2f} and {alone:.2f} CPU s)"
+    yield (
+        "a busy file beside 10,000 idle ones, 1,024 descriptors: "
+        f"{alone / crowded:.0%} of its speed alone ({crowded:.2f} and {alone:.2f} CPU s)"
+    )
 
 
 def time_to_first_line(run: Run, name: str, command: list[str]) -> float:
@@ -77,7 +80,11 @@ def time_to_first_line(run: Run, name: str, command: list[str]) -> float:
 
 
 def start_up(run: Run) -> Iterator[str]:
-    cases: list[tuple[str, int, list[Table]]] = [("one file", 1, []), ("one file and a cached plugin", 1, [ACCESS_LOG]), ("50,000 known files", 50_000, [])]
+    cases: list[tuple[str, int, list[Table]]] = [
+        ("one file", 1, []),
+        ("one file and a cached plugin", 1, [ACCESS_LOG]),
+        ("50,000 known files", 50_000, []),
+    ]
     for index, (title, count, interceptors) in enumerate(cases):
         make_idle_files(run, f"case{index}", count)
         command = tailing(run, f"case{index}", {"interceptors": interceptors})
@@ -95,30 +102,43 @@ def idle(run: Run) -> Iterator[str]:
     before, seconds = agent.cpu(), 60
     time.sleep(seconds)
     share, own = (agent.cpu() - before) / seconds, agent.mebibytes("RssAnon")
-    yield f"1,000 files and a plugin: {share:.3%} of a core, {agent.mebibytes('VmRSS'):.0f} MiB resident, {own:.0f} MiB of it not the binary"
+    yield (
+        "1,000 files and a plugin: "
+        f"{share:.3%} of a core, {agent.mebibytes('VmRSS'):.0f} MiB resident, {own:.0f} MiB of it not the binary"
+    )
 
 
 def categories(run: Run) -> Iterator[str]:
     """Both runs do the same work per event, and differ only in how many files it goes to."""
     costs = []
     for digits in (0, 3):
-        chain = [{"type": "extract", "pattern": rf"(?<last>\d{{{digits}}}) HTTP/"}, {"type": "set", "category": "c{header.last}"}]
+        chain = [
+            {"type": "extract", "pattern": rf"(?<last>\d{{{digits}}}) HTTP/"},
+            {"type": "set", "category": "c{header.last}"},
+        ]
         run.port, out = free_port(), run.dir / f"out{digits}"
         store = {"type": "file", "path": f"{out}/{{category}}_{{seq}}"}
         collector = run.start(run.edge_agent(f"central{digits}", {"central": {"listen": run.port}, "store": [store]}))
         source = {"type": "taildir", "paths": [run.input], "interceptors": chain}
-        sender = run.edge_agent(f"agent{digits}", {"source": [source], "store": [{"type": "network", "address": f"localhost:{run.port}"}]})
+        sender = run.edge_agent(
+            f"agent{digits}", {"source": [source], "store": [{"type": "network", "address": f"localhost:{run.port}"}]}
+        )
         subprocess.run([*sender, "--once"], check=True, capture_output=True)
         wait_for(lambda: sum(map(size_of, out.glob("*"))) == size_of(run.input), "the output")  # noqa: B023
         costs.append((collector.cpu(), collector.mebibytes(), len(list(out.iterdir()))))
         run.end()
     (one, _, _), (many, memory, files) = costs
-    yield f"{files:,} interleaved categories: {one / many:.0%} of the collector's speed with one ({many:.2f} and {one:.2f} CPU s), {memory:.0f} MiB"
+    yield (
+        f"{files:,} interleaved categories: "
+        f"{one / many:.0%} of the collector's speed with one ({many:.2f} and {one:.2f} CPU s), {memory:.0f} MiB"
+    )
 
 
 def agents(run: Run) -> Iterator[str]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    command = run.edge_agent("central", {"central": {"listen": run.port}, "store": [{"type": "file", "path": "{category}.out"}]})
+    command = run.edge_agent(
+        "central", {"central": {"listen": run.port}, "store": [{"type": "file", "path": "{category}.out"}]}
+    )
     collector = run.start(command)
     wait_for(lambda: is_listening(run.port), "the collector")
     crowd, lines = fleet.connect(run.tls, run.port, 2000), (b"x" * 199 + b"\n") * 20
@@ -126,12 +146,24 @@ def agents(run: Run) -> Iterator[str]:
         agent.log(b"crowd", lines)
     wait_for_size(run.dir / "crowd.out", 3 * len(crowd) * len(lines))
     began = time.monotonic()
-    status = json.loads(subprocess.run([BINARY, "status", "--hosts", "--json", *command[1:]], capture_output=True, check=True).stdout)
+    status = json.loads(
+        subprocess.run([BINARY, "status", "--hosts", "--json", *command[1:]], capture_output=True, check=True).stdout
+    )
     yield f"status --hosts for {len(status['hosts']):,} agents: {(time.monotonic() - began) * 1000:.0f} ms"
 
     link = [{"type": "network", "address": f"localhost:{run.port}"}]
     run.start(tailing(run, "quiet", {"category": "quiet"}, store=link))
-    run.start(run.edge_agent("flood", {"source": [{"type": "exec", "command": f"for i in 1 2 3; do cat {run.input}; done", "category": "flood"}], "store": link}))
+    run.start(
+        run.edge_agent(
+            "flood",
+            {
+                "source": [
+                    {"type": "exec", "command": f"for i in 1 2 3; do cat {run.input}; done", "category": "flood"}
+                ],
+                "store": link,
+            },
+        )
+    )
     delays: list[float] = []
     while size_of(run.dir / "flood.out") < 3 * size_of(run.input):
         began = time.monotonic()
@@ -140,7 +172,10 @@ def agents(run: Run) -> Iterator[str]:
         wait_for_size(run.dir / "quiet.out", 2 * len(delays) + 2)
         delays.append((time.monotonic() - began) * 1000)
         time.sleep(0.05)
-    yield f"a quiet agent beside a flood and 2,000 others, write to stored: median {statistics.median(delays):.0f} ms, worst {max(delays):.0f} ms"
+    yield (
+        "a quiet agent beside a flood and 2,000 others, write to stored: "
+        f"median {statistics.median(delays):.0f} ms, worst {max(delays):.0f} ms"
+    )
     yield f"the collector's peak memory: {collector.mebibytes():.0f} MiB"
 
 
@@ -155,7 +190,13 @@ def watching(run: Run) -> Iterator[str]:
         for path in paths:
             request = f"http://127.0.0.1:{run.port}/{path}?token={token}"
             if path == "api/tail":
-                pending = subprocess.Popen(["python3", "-c", f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({request!r}).read()"])
+                pending = subprocess.Popen(
+                    [
+                        "python3",
+                        "-c",
+                        f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({request!r}).read()",
+                    ]
+                )
                 time.sleep(0.15)
             else:
                 opener.open(request).read()
@@ -193,16 +234,30 @@ def endurance(run: Run) -> Iterator[str]:
 
         wait_for(reached, "the events", 600)
         samples[millions] = agent.mebibytes()
-    yield "peak memory after " + ", ".join(f"{millions} million events: {size:.0f} MiB" for millions, size in samples.items())
+    yield "peak memory after " + ", ".join(
+        f"{millions} million events: {size:.0f} MiB" for millions, size in samples.items()
+    )
 
 
 def plugins(run: Run) -> Iterator[str]:
     """Each bundled plugin alone, and access-log beside the same code compiled natively."""
-    for name, settings in [("access-log", ["drop_status=[200]", "mask_ip=true"]), ("redact", []), ("sample", ["one_in=10"])]:
+    for name, settings in [
+        ("access-log", ["drop_status=[200]", "mask_ip=true"]),
+        ("redact", []),
+        ("sample", ["one_in=10"]),
+    ]:
         command = [BINARY, "plugin", "run", name, str(run.input), *(f"--set={setting}" for setting in settings)]
-        yield f"{name}: " + subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True).stderr.splitlines()[0]
-    native = ["cargo", "test", "-q", "--release", "--target-dir", "../target/plugins", "-p", "access-log", "--", "--ignored", "--nocapture"]
-    result = subprocess.run(native, cwd="plugins", env=os.environ | {"LOG": str(run.input)}, capture_output=True, text=True, check=True)
+        run_alone = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True)
+        yield f"{name}: {run_alone.stderr.splitlines()[0]}"
+    native = "cargo test -q --release --target-dir ../target/plugins -p access-log -- --ignored --nocapture"
+    result = subprocess.run(
+        native.split(),
+        cwd="plugins",
+        env=os.environ | {"LOG": str(run.input)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     yield "access-log, native: " + next(line for line in result.stdout.splitlines() if "ns per event" in line)
 
 

@@ -54,15 +54,22 @@ def measure(run: Run, job: Job, start: Starter, expected: bytes) -> Result:
     time.sleep(0.5)
     result = Result(run.cpu(), wall, max(process.mebibytes() for process in run.processes))
     stored = run.output.read_bytes()
-    if stored != expected and (start in job.ours.values() or Counter(stored.splitlines()) != Counter(expected.splitlines())):
+    if stored != expected and (
+        start in job.ours.values() or Counter(stored.splitlines()) != Counter(expected.splitlines())
+    ):
         raise AssertionError(f"{run.output} is not what was expected")
     return result
 
 
-BUILT_IN: list[Table] = [{"type": "filter", "drop": '" 200 '}, {"type": "replace", "pattern": r"^(\d+\.\d+\.\d+)\.\d+", "with": "$1.0"}]
+BUILT_IN: list[Table] = [
+    {"type": "filter", "drop": '" 200 '},
+    {"type": "replace", "pattern": r"^(\d+\.\d+\.\d+)\.\d+", "with": "$1.0"},
+]
 
 JOBS = {
-    "two-tier": Job(["receive", "send"], {"edge-agent": edge_agent(), "edge-agent, zstd": edge_agent(link={"compression": "zstd"})}),
+    "two-tier": Job(
+        ["receive", "send"], {"edge-agent": edge_agent(), "edge-agent, zstd": edge_agent(link={"compression": "zstd"})}
+    ),
     "filter": Job(
         ["filter"],
         {"edge-agent, access-log": edge_agent(), "edge-agent, built in": edge_agent(BUILT_IN)},
@@ -81,5 +88,10 @@ JOBS = {
         },
         with_peers=False,
     ),
-    "utf-16": Job(["local"], {"utf-16": edge_agent(source={"encoding": "utf-16le"})}, False, recode=lambda log: log.decode().encode("utf-16le")),
+    "utf-16": Job(
+        ["local"],
+        {"utf-16": edge_agent(source={"encoding": "utf-16le"})},
+        False,
+        recode=lambda log: log.decode().encode("utf-16le"),
+    ),
 }

@@ -26,7 +26,11 @@ def built():
         source = Path(__file__).parent / name
         with open(ROOT / "target/plugin-builds.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            env = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/test-plugins"), "RUSTC": os.environ.get("GUEST_RUSTC", "rustc")}
+            env = {
+                **os.environ,
+                "CARGO_TARGET_DIR": str(ROOT / "target/test-plugins"),
+                "RUSTC": os.environ.get("GUEST_RUSTC", "rustc"),
+            }
             subprocess.run([BINARY, "plugin", "build", source], env=env, check=True)
             return Path(shutil.move(source / f"{name}.wasm", ROOT / f"target/{name}-{os.getpid()}.wasm"))
 

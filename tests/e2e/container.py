@@ -8,15 +8,29 @@ from pathlib import Path
 import pytest
 from rig import wait_for
 
-needs_container = pytest.mark.skipif("DEBIAN_ROOT" not in os.environ, reason="tests/run makes the container when run as root")
+needs_container = pytest.mark.skipif(
+    "DEBIAN_ROOT" not in os.environ, reason="tests/run makes the container when run as root"
+)
 
 
 class Container:
     def __init__(self, rig):
         self.root = rig.dir / "root"
         subprocess.run(["cp", "-a", os.environ["DEBIAN_ROOT"], self.root], check=True)
-        boot = ["systemd-nspawn", "-q", "-D", self.root, "--boot", "--private-network", "--register=no", "--keep-unit", "--console=pipe"]
-        self.nspawn = subprocess.Popen([*boot, f"--machine=test-{os.getpid()}"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        boot = [
+            "systemd-nspawn",
+            "-q",
+            "-D",
+            self.root,
+            "--boot",
+            "--private-network",
+            "--register=no",
+            "--keep-unit",
+            "--console=pipe",
+        ]
+        self.nspawn = subprocess.Popen(
+            [*boot, f"--machine=test-{os.getpid()}"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
         rig.closers.append(self)
         children = Path(f"/proc/{self.nspawn.pid}/task/{self.nspawn.pid}/children")
         self.init = wait_for(lambda: next((pid for pid in children.read_text().split() if self.is_systemd(pid)), None))

@@ -185,7 +185,9 @@ class Rig:
         self.issue(name, "--collector", "--san", "127.0.0.1", "--san", "localhost")
         port, store = free_port(), store or file()
         central = {"listen": f"127.0.0.1:{port}", **(central or {})}
-        node = Node(self, name, {"central": central, "store": store if isinstance(store, list) else [store], **settings})
+        node = Node(
+            self, name, {"central": central, "store": store if isinstance(store, list) else [store], **settings}
+        )
         node.port = port
         return node
 

@@ -27,7 +27,9 @@ def test_the_directions_of_a_collector_with_no_file_work(rig):
     append(rig.input, "a\nlast")
     to = ["--to", f"127.0.0.1:{free_port()}", "--to", f"localhost:{port}"]
     for name in ("web-1", "web-2"):
-        result = rig.run("--tail", "*.log", *to, "--category", "web", "--tls-dir", name, "--data-dir", f"{name}/d", "--once")
+        result = rig.run(
+            "--tail", "*.log", *to, "--category", "web", "--tls-dir", name, "--data-dir", f"{name}/d", "--once"
+        )
         assert "read 2, delivered 2" in result.stdout
     logs = rig.dir / "home/.local/share/edge-agent/central/logs/web"
     wait_for(lambda: [path.read_text() for path in logs.glob("*_000000.log")] == ["a\nlast\n" * 2])
@@ -48,7 +50,9 @@ def test_once_draws_a_bar_only_on_a_terminal(rig):
     append(rig.input, numbered(0, 100))
     agent = rig.agent(tail(rate_limit=200))
     ours, theirs = pty.openpty()
-    subprocess.run([BINARY, "--once", "--config", agent.config], stderr=theirs, env={**rig.env, "TERM": "xterm"}, check=True)
+    subprocess.run(
+        [BINARY, "--once", "--config", agent.config], stderr=theirs, env={**rig.env, "TERM": "xterm"}, check=True
+    )
     assert b"delivered" in os.read(ours, 65536)
     append(rig.input, numbered(0, 100))
     assert agent.once().stderr == ""
@@ -65,7 +69,9 @@ def test_routing_is_exact_then_longest_pattern_then_default(rig):
         append(rig.dir / name, name + "\n")
     routes = {"exact": ["web.api"], "short": ["web*"], "long": ["web.api*"], "rest": []}
     stores = [file(f"{name}/log", categories=categories) for name, categories in routes.items()]
-    agent = rig.agent([tail(f"../{name}", category=name) for name in names], [*stores, {"type": "null", "categories": ["debug*"]}])
+    agent = rig.agent(
+        [tail(f"../{name}", category=name) for name in names], [*stores, {"type": "null", "categories": ["debug*"]}]
+    )
     agent.once()
     assert [agent.stored(name) for name in routes] == [b"web.api\n", b"web\n", b"web.api.v2\n", b"db\n"]
 
@@ -78,7 +84,12 @@ def test_routing_is_exact_then_longest_pattern_then_default(rig):
         ('[[store]]\ntype = "network"\naddress = "logs"', 5, "is not HOST:PORT"),
         ('[[store]]\ntype = "failover"\nstores = [\n{ type = "network", address = "a:1" }]', 6, "cert issue"),
         ('interceptors = [{ type = "wasm", plugin = "acess-log" }]\n[[store]]\ntype = "null"', 3, "`access-log`"),
-        ('interceptors = [{ type = "wasm", plugin = "access-log", config = { mask = 1 } }]\n[[store]]\ntype = "null"', 3, "`mask_ip`"),
+        (
+            'interceptors = [{ type = "wasm", plugin = "access-log", config = { mask = 1 } }]\n'
+            '[[store]]\ntype = "null"',
+            3,
+            "`mask_ip`",
+        ),
     ],
 )
 def test_a_wrong_configuration_names_the_file_the_line_and_the_fix(rig, text, line, advice):

@@ -29,14 +29,23 @@ def test_reloads_of_both_tiers_under_load_lose_and_repeat_nothing(rig):
     writer = rig.writer()
     for turn in range(12):
         time.sleep(0.1)
-        agent.reload(source=[tail(category=f"c{turn % 2}", max_event_size=1000 + turn % 3)], store=[network(collector, name=f"s{turn % 3}")])
-        collector.reload(store=[file(categories=["c0", "c1", "default", f"x{turn}"])], central={**collector.settings["central"], "deny": [f"x{turn // 3}"]})
+        agent.reload(
+            source=[tail(category=f"c{turn % 2}", max_event_size=1000 + turn % 3)],
+            store=[network(collector, name=f"s{turn % 3}")],
+        )
+        collector.reload(
+            store=[file(categories=["c0", "c1", "default", f"x{turn}"])],
+            central={**collector.settings["central"], "deny": [f"x{turn // 3}"]},
+        )
     collector.expect(writer.close())
 
 
 def test_a_bad_reload_keeps_the_old_configuration(rig):
     agent, taken = rig.agent().start(), socket.create_server(("127.0.0.1", 0))
-    for source, cause in [({"type": "tail"}, "taildir"), ({"type": "netcat", "listen": taken.getsockname()[1]}, "cannot listen")]:
+    for source, cause in [
+        ({"type": "tail"}, "taildir"),
+        ({"type": "netcat", "listen": taken.getsockname()[1]}, "cannot listen"),
+    ]:
         agent.configure(source=[source])
         assert cause in rig.fails("reload", "--config", agent.config)
     assert "old configuration stays" in agent.run("status").stdout
@@ -49,7 +58,9 @@ def test_a_bad_reload_keeps_the_old_configuration(rig):
 def test_a_reload_keeps_connections_and_takes_up_a_changed_plugin(rig):
     port = free_port()
     shutil.copy(ROOT / "plugins/dist/json.wasm", rig.dir / "p.wasm")
-    agent = rig.agent({"type": "netcat", "listen": port, "interceptors": [{"type": "wasm", "plugin": "../p.wasm"}]}).start()
+    agent = rig.agent(
+        {"type": "netcat", "listen": port, "interceptors": [{"type": "wasm", "plugin": "../p.wasm"}]}
+    ).start()
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(b"a@example.org\nb@exa")
         agent.expect(b"a@example.org\n")
@@ -97,10 +108,16 @@ def test_a_bad_fragment_is_skipped_and_reported_and_a_shared_file_too(rig):
 @pytest.mark.parametrize("by", ["name", "serial"])
 def test_deny_cuts_off_a_connected_host_and_no_other(rig, by):
     collector = rig.collector().start()
-    stolen, honest = (rig.agent(tail(f"../{name}.log"), network(collector), name=name).start() for name in ("stolen", "honest"))
+    stolen, honest = (
+        rig.agent(tail(f"../{name}.log"), network(collector), name=name).start() for name in ("stolen", "honest")
+    )
     wait_for(lambda: len(collector.status("--hosts")["hosts"]) == 2)
-    serial = subprocess.run(["openssl", "x509", "-noout", "-serial", "-in", stolen.dir / "tls/cert.pem"], capture_output=True, text=True).stdout
-    collector.reload(central={**collector.settings["central"], "deny": ["stolen" if by == "name" else serial.strip()[7:]]})
+    serial = subprocess.run(
+        ["openssl", "x509", "-noout", "-serial", "-in", stolen.dir / "tls/cert.pem"], capture_output=True, text=True
+    ).stdout
+    collector.reload(
+        central={**collector.settings["central"], "deny": ["stolen" if by == "name" else serial.strip()[7:]]}
+    )
     for name in ("stolen", "honest"):
         append(rig.dir / f"{name}.log", name + "\n")
     stolen.wait_for_log("listed under `deny`")
@@ -132,7 +149,11 @@ def test_missing_logs_are_explained_from_the_collector_and_then_on_the_host(rig)
     collector.expect(b"x\n")
     assert agent.run("status").stdout.startswith("All is well.")
     [host] = wait_for(lambda: [host for host in collector.status("--hosts")["hosts"] if host["complete_until"]])
-    assert host["connected"] and host["config_hash"] == agent.status()["config_hash"] and host["version"] in rig.run("--version").stdout
+    assert (
+        host["connected"]
+        and host["config_hash"] == agent.status()["config_hash"]
+        and host["version"] in rig.run("--version").stdout
+    )
     assert time.time() - 30 < host["complete_until"] <= time.time() < host["certificate_expires"]
 
     proxy.close()
@@ -164,7 +185,11 @@ def test_tap_selects_and_a_stuck_viewer_slows_nothing(rig):
     taps = {"chosen": ["w*", "--host", "web-1"], "none": ["--host", "web-2"]}
     for name, words in taps.items():
         rig.spawn(rig.binary, "tap", *words, "--config", collector.config, stdout=(rig.dir / name).open("w"))
-    wait_for(lambda: append(rig.dir / "db.log", "no\n") or append(rig.input, "a\x1b[2J\n") or (rig.dir / "chosen").read_text())
+    wait_for(
+        lambda: (
+            append(rig.dir / "db.log", "no\n") or append(rig.input, "a\x1b[2J\n") or (rig.dir / "chosen").read_text()
+        )
+    )
     assert set((rig.dir / "chosen").read_text().splitlines()) == {r"a\u{1b}[2J"} and not (rig.dir / "none").read_text()
     rig.spawn(rig.binary, "tap", "--config", collector.config, stdout=subprocess.PIPE)
     time.sleep(0.3)
@@ -177,7 +202,9 @@ def test_top_in_a_terminal(rig):
     agent = rig.agent(tail(category="web\x1b[2J")).start()
     rig.writer(rate=1000)
     tmux = ["tmux", "-S", rig.dir / "tmux"]
-    subprocess.run([*tmux, "new", "-d", "-x", "110", "-y", "20", f"{rig.binary} top --config {agent.config}"], check=True)
+    subprocess.run(
+        [*tmux, "new", "-d", "-x", "110", "-y", "20", f"{rig.binary} top --config {agent.config}"], check=True
+    )
 
     def rates():
         lines = subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout.splitlines()
@@ -193,7 +220,11 @@ def test_top_in_a_terminal(rig):
 
 def test_metrics_pass_promtool_and_the_counters_balance(rig):
     port = free_port()
-    chain = [{"type": "filter", "drop": "^noise"}, {"type": "extract", "pattern": r"^(?<c>\S+)"}, {"type": "set", "category": "{header.c}"}]
+    chain = [
+        {"type": "filter", "drop": "^noise"},
+        {"type": "extract", "pattern": r"^(?<c>\S+)"},
+        {"type": "set", "category": "{header.c}"},
+    ]
     stores = [file(categories=["ok*"]), network(free_port(), categories=["late", "ok0"])]
     append(rig.input, "".join(f'noise\nok{number}"\\ a\nlate b\nunrouted c\n' for number in range(1000)))
     agent = rig.agent(tail(interceptors=chain), stores, http={"listen": port}).start()
@@ -203,8 +234,16 @@ def test_metrics_pass_promtool_and_the_counters_balance(rig):
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
     totals = Counter()
     for line in text.splitlines():
-        totals[line.split("{")[0].split()[0].removeprefix("edge_agent_")] += 0 if line.startswith("#") else int(line.split()[-1])
-    fates = ["delivered_events_total", "filtered_events_total", "queued_events", "dead_events_total", "lost_events_total"]
+        totals[line.split("{")[0].split()[0].removeprefix("edge_agent_")] += (
+            0 if line.startswith("#") else int(line.split()[-1])
+        )
+    fates = [
+        "delivered_events_total",
+        "filtered_events_total",
+        "queued_events",
+        "dead_events_total",
+        "lost_events_total",
+    ]
     assert totals["read_events_total"] == sum(totals[fate] for fate in fates) == 4000
     assert text.count("\n") < 300
     assert get(f"http://127.0.0.1:{port}/healthz")[0] == 503
@@ -214,7 +253,11 @@ def test_metrics_pass_promtool_and_the_counters_balance(rig):
 
 def test_the_alert_rules_parse_and_name_real_metrics(rig):
     subprocess.run(["promtool", "check", "rules", ROOT / "conf/alerts.yml"], check=True)
-    used = {word.split("{")[0].split("[")[0] for word in (ROOT / "conf/alerts.yml").read_text().replace("(", " ").split() if word.startswith("edge_agent_")}
+    used = {
+        word.split("{")[0].split("[")[0]
+        for word in (ROOT / "conf/alerts.yml").read_text().replace("(", " ").split()
+        if word.startswith("edge_agent_")
+    }
     known = rig.run("generate", "metrics").stdout
     assert len(used) > 8 and all(f"`{name}`" in known for name in used)
 
@@ -251,7 +294,10 @@ def test_the_page_in_a_real_browser_shows_hostile_text_as_text(rig):
         assert all(url.startswith(link.split("?")[0]) for url in requests)
 
 
-@pytest.mark.parametrize(("kind", "path"), [("schema", "conf/schema.json"), ("reference", "docs/configuration.md"), ("metrics", "docs/metrics.md")])
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [("schema", "conf/schema.json"), ("reference", "docs/configuration.md"), ("metrics", "docs/metrics.md")],
+)
 def test_generated_files_are_current(rig, kind, path):
     assert rig.run("generate", kind).stdout == (ROOT / path).read_text(), f"run: edge-agent generate {kind} > {path}"
 
@@ -264,7 +310,9 @@ def test_the_schema_takes_the_examples_and_refuses_a_typo():
     validator = jsonschema.Draft7Validator(json.loads((ROOT / "conf/schema.json").read_text()))
     for example in ROOT.glob("conf/**/*.toml"):
         validator.validate(tomllib.loads(example.read_text()))
-    assert not validator.is_valid({"store": [{"type": "multi", "stores": [{"type": "file", "path": "x", "rotate_sise": "1s"}]}]})
+    assert not validator.is_valid(
+        {"store": [{"type": "multi", "stores": [{"type": "file", "path": "x", "rotate_sise": "1s"}]}]}
+    )
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("conf/topologies/*.toml")), ids=lambda path: path.stem)
@@ -272,7 +320,12 @@ def test_each_topology_delivers(rig, example):
     """Each example runs as it is, but for its addresses and directories."""
     first, second = (rig.collector(name=name).start() for name in ("first", "second"))
     node, port, text = rig.collector(name="node"), free_port(), example.read_text()
-    places = {"logs-1.example:4545": f"localhost:{first.port}", "logs-2.example:4545": f"localhost:{second.port}", "0.0.0.0:4545": port, "44444": port}
+    places = {
+        "logs-1.example:4545": f"localhost:{first.port}",
+        "logs-2.example:4545": f"localhost:{second.port}",
+        "0.0.0.0:4545": port,
+        "44444": port,
+    }
     for old, new in {**places, "/data/logs": node.dir / "out", "/var/": f"{rig.dir}/"}.items():
         text = text.replace(old, str(new))
     node.config.write_text(f'data_dir = "state"\n{text}')

@@ -8,7 +8,11 @@ from rig import ROOT, append, file, network, numbered, tail, wait_for
 
 ACCESS = '203.0.113.7 - - [01/Jul/2026:10:00:00 +0000] "GET /a HTTP/1.1" {} 5 "-" "curl"\n'
 BUNDLED = {
-    "access-log": (["drop_status=[200]", "mask_ip=true"], ACCESS.format(200) + ACCESS.format(404), ACCESS.format(404).replace(".7 ", ".0 ")),
+    "access-log": (
+        ["drop_status=[200]", "mask_ip=true"],
+        ACCESS.format(200) + ACCESS.format(404),
+        ACCESS.format(404).replace(".7 ", ".0 "),
+    ),
     "redact": ([], "a@example.org paid with 4111 1111 1111 1111\n", "[REDACTED] paid with [REDACTED]\n"),
     "json": (["drop={level='debug'}", "remove=['key']"], '{"level":"debug"}\n{"key":1,"a":2}\n', '{"a":2}\n'),
     "sample": (["one_in=2"], "a\nb\nc", "a\nc\n"),
@@ -86,7 +90,9 @@ def test_a_plugin_that_fails_on_everything_costs_little_and_harms_no_other_sourc
     append(rig.input, "trap\n" * 200_000)
     append(rig.dir / "loops.log", "loop\n" * 1000)
     unruly = [wasm(built("unruly"), timeout="100ms")]
-    agent = rig.agent([tail(interceptors=unruly), tail("../loops.log", interceptors=unruly), tail("../good.log")]).start()
+    agent = rig.agent(
+        [tail(interceptors=unruly), tail("../loops.log", interceptors=unruly), tail("../good.log")]
+    ).start()
     append(rig.dir / "good.log", "fine\n")
     agent.expect(b"fine\n", timeout=3)
     wait_for(lambda: agent.status()["dead_letters"] == 201_000)
@@ -102,7 +108,9 @@ def test_a_plugins_messages_and_counters_are_bounded_and_inert(rig, built):
 
 @pytest.mark.parametrize("running", [True, False])
 def test_a_replay_re_enters_at_the_stage_that_failed(rig, built, running):
-    before, after = ({"type": "replace", "pattern": pattern, "with": text} for pattern, text in [("^x", "t"), ("$", "!")])
+    before, after = (
+        {"type": "replace", "pattern": pattern, "with": text} for pattern, text in [("^x", "t"), ("$", "!")]
+    )
     append(rig.input, "a\nxrap\n")
     agent = rig.agent(tail(interceptors=[before, wasm(built("unruly")), after]))
     agent.once()
@@ -138,7 +146,14 @@ def test_full_dead_letters_hold_up_only_the_source_at_fault(rig):
 
 def test_a_bucket_past_the_end_is_a_dead_letter(rig, built):
     append(rig.input, "1\n3\n2\nword\n0\n")
-    agent = rig.agent(store={"type": "bucket", "buckets": 2, "by": {"plugin": built("unruly-bucketer")}, "store": file("out/{bucket}")})
+    agent = rig.agent(
+        store={
+            "type": "bucket",
+            "buckets": 2,
+            "by": {"plugin": built("unruly-bucketer")},
+            "store": file("out/{bucket}"),
+        }
+    )
     agent.once()
     assert {path.name: path.read_text() for path in agent.files()} == {"0": "0\n", "1": "1\n", "2": "2\n"}
     assert sorted(letter["body"] for letter in letters(agent)) == ["3", "word"]
@@ -165,7 +180,9 @@ def test_a_damaged_or_foreign_cache_is_rebuilt(rig, harm):
     [cached] = (agent.dir / "state/plugins").iterdir()
     other = rig.agent(tail(interceptors=[wasm("json")]), name="other")
     other.once()
-    contents = bytearray(next((other.dir / "state/plugins").iterdir()).read_bytes() if harm == "swap" else cached.read_bytes())
+    contents = bytearray(
+        next((other.dir / "state/plugins").iterdir()).read_bytes() if harm == "swap" else cached.read_bytes()
+    )
     contents[len(contents) // 3] ^= harm == "flip"
     cached.write_bytes(contents)
     append(rig.input, "a@example.org\n")

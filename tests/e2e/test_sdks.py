@@ -1,19 +1,18 @@
 """Each SDK, from `plugin new` to the running agent, with the language's real toolchain.
 
 `need_sdk_tools` in tests/toolchain.sh installs them. Building and compiling an interpreter takes long, so each
-component is built once and every run shares one compile cache. With xdist, use `--dist loadgroup` or `loadfile`.
+component is built once and every run shares one compile cache. With xdist, use `--dist loadfile`.
 """
 
 import functools
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 from rig import BINARY, ROOT, append, file, tail
-
-pytestmark = pytest.mark.xdist_group("sdks")
 
 LANGUAGES = ["rust", "c", "python", "js"]
 TOOLS = {"rust": "cargo", "c": "clang", "python": "componentize-py", "js": "jco"}
@@ -66,6 +65,8 @@ class Workshop:
         if kind == "exercise":
             source, target = EXERCISES[language]
             shutil.copy(ROOT / source, self.dir / name / target)
+        elif kind == "prying":
+            shutil.copy(ROOT / "tests/e2e/prying.py", self.dir / name / "interceptor.py")
         assert self.shell(f"edge-agent plugin build {name}").stdout == f"{name}/{name}.wasm\n"
         return self.dir / name / f"{name}.wasm"
 
@@ -180,6 +181,19 @@ def test_memory_does_not_grow_with_the_output(request, workshop, language):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     lines = f"(yes 'drop\n{'x' * 2000}' | head -n 200000; echo seen)"
     assert workshop.shell(f"{lines} | edge-agent plugin run {plugin} --set seen=0 | tail -n 1").stdout == "200001\n"
+
+
+def test_files_the_network_the_environment_and_sleep_are_out_of_reach(rig, workshop):
+    (rig.dir / "secret").write_text("secret")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        deeds = [f"read {rig.dir}/secret", f"write {rig.dir}/escaped", f"connect {server.getsockname()[1]}"]
+        rig.input.write_text("\n".join(["before", *deeds, "environment PATH", "sleep", "after\n"]))
+        agent = workshop.agent(rig, source=tail(interceptors=[wasm(workshop.build("python", "prying"))]))
+        assert "dead letters 5" in agent.once(timeout=PATIENCE).stdout
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert agent.stored() == b"before\nafter\n" and not (rig.dir / "escaped").exists()
 
 
 def test_the_agent_is_small_after_compiling_python(rig, workshop):

@@ -28,18 +28,25 @@ CENTRAL = '[[store]]\ntype = "file"\npath = "/data/logs/{category}.log"\n'
 
 def package(rig, out, revision):
     env = {**os.environ, "EDGE_AGENT": rig.binary, "OUT": str(out), "REVISION": revision}
-    return subprocess.run([ROOT / "packaging/build"], env=env, capture_output=True, text=True, check=True).stdout.split()
+    return subprocess.run(
+        [ROOT / "packaging/build"], env=env, capture_output=True, text=True, check=True
+    ).stdout.split()
 
 
 def test_the_tarball_has_the_manual_and_completions(rig):
-    names = {name.split("/", 1)[-1] for name in tarfile.open(package(rig, rig.dir, "1")[0]).getnames()}
+    with tarfile.open(package(rig, rig.dir, "1")[0]) as tarball:
+        names = {name.split("/", 1)[-1] for name in tarball.getnames()}
     assert {"bin/edge-agent", "share/man/man1/edge-agent.1.gz", "share/zsh/vendor-completions/_edge-agent"} <= names
 
 
 def test_print_shows_the_steps_and_a_bad_configuration_stops_them(rig):
     agent = rig.agent()
     steps = agent.run("service", "install", "--print", "--user", "shipper").stdout
-    assert "User=shipper" in steps and f"--config {agent.config}" in steps and "systemctl --quiet enable edge-agent.service" in steps
+    assert (
+        "User=shipper" in steps
+        and f"--config {agent.config}" in steps
+        and "systemctl --quiet enable edge-agent.service" in steps
+    )
     agent.configure(store=[{"type": "nul"}])
     assert "did you mean `null`" in rig.fails("service", "install", "--print", "--config", agent.config)
 
@@ -65,13 +72,18 @@ def test_install_ship_reload_kill_hang_upgrade_and_remove(rig):
         return box.sh("systemctl show -P MainPID edge-agent")
 
     def comes_back(old, timeout):
-        wait_for(lambda: main_pid() not in (old, "0") and box.sh("systemctl is-active edge-agent", check=False) == "active", timeout, box.journal)
+        wait_for(
+            lambda: main_pid() not in (old, "0") and box.sh("systemctl is-active edge-agent", check=False) == "active",
+            timeout,
+            box.journal,
+        )
 
     pid = main_pid()
     assert box.sh(f"stat -c %U /proc/{pid}") == "edge-agent"
     assert float(box.sh("systemd-analyze security edge-agent | tail -n 1").split(": ")[1].split()[0]) < 3
     box.sh("edge-agent service install; systemctl reload edge-agent edge-agent-central")
-    assert main_pid() == pid and "connected" in box.sh("sleep 1; edge-agent status --hosts")
+    wait_for(lambda: "connected" in box.sh("edge-agent status --hosts", check=False), 15, box.journal)
+    assert main_pid() == pid
     box.sh(f"kill -9 {pid}")
     comes_back(pid, 10)
     pid = main_pid()

@@ -31,7 +31,9 @@ def test_new_files_and_directories_are_picked_up_at_once(rig):
 
 @pytest.mark.parametrize("glob", ["in.log", "in.log*"])
 @pytest.mark.parametrize("state", ["running", "paused", "stopped"])
-@pytest.mark.parametrize("style", ["create", "copytruncate", "create\ncompress", "copytruncate\ncompress\ndelaycompress"])
+@pytest.mark.parametrize(
+    "style", ["create", "copytruncate", "create\ncompress", "copytruncate\ncompress\ndelaycompress"]
+)
 def test_logrotate(rig, glob, state, style):
     (rig.dir / "rotate.conf").write_text(f"{rig.input} {{\nrotate 20\n{style}\n}}\n")
     (rig.dir / "rotate.conf").chmod(0o644)
@@ -185,7 +187,11 @@ def test_exec_restarts_with_backoff_logs_stderr_and_leaves_no_zombie(rig):
     time.sleep(2.5)
     assert 3 <= len(agent.wait_for_lines(3)) <= 8
     assert "exit status: 3 after: oops" in agent.log()
-    children = [pid for task in Path(f"/proc/{agent.process.pid}/task").iterdir() for pid in (task / "children").read_text().split()]
+    children = [
+        pid
+        for task in Path(f"/proc/{agent.process.pid}/task").iterdir()
+        for pid in (task / "children").read_text().split()
+    ]
     assert len(children) <= 2
 
 
@@ -270,11 +276,15 @@ def test_datagrams_that_the_kernel_drops_are_counted(rig):
 
 def test_syslog_from_real_logger(rig):
     port = free_port()
-    agent = rig.agent([{"type": "syslog", "listen": place, "body": "message"} for place in (port, "unix:log.sock")], JSON).start()
+    agent = rig.agent(
+        [{"type": "syslog", "listen": place, "body": "message"} for place in (port, "unix:log.sock")], JSON
+    ).start()
     remote = ["--server", "127.0.0.1", "--port", str(port)]
     ways = [[*remote, "--udp"], [*remote, "--tcp"], [*remote, "--tcp", "--octet-count"], ["--socket", "log.sock"]]
     for words in ([*way, form] for way in ways for form in ("--rfc3164", "--rfc5424")):
-        subprocess.run(["logger", *words, "--tag", "shop", "--id=7", "-p", "local3.err", "it broke"], cwd=agent.dir, check=True)
+        subprocess.run(
+            ["logger", *words, "--tag", "shop", "--id=7", "-p", "local3.err", "it broke"], cwd=agent.dir, check=True
+        )
     assert len(agent.wait_for_lines(8)) == 8
     for event in agent.events():
         assert event["body"] == "it broke"
@@ -288,7 +298,8 @@ def test_syslog_from_real_rsyslog(rig, framing):
     append(rig.input, numbered(0, 5000))
     (rig.dir / "rsyslog.conf").write_text(
         f'global(workDirectory="{rig.dir}") module(load="imfile") input(type="imfile" file="{rig.input}" tag="app:")\n'
-        f'if $syslogtag == "app:" then action(type="omfwd" target="127.0.0.1" port="{port}" protocol="tcp" TCP_Framing="{framing}")\n'
+        f'if $syslogtag == "app:" then action(type="omfwd" target="127.0.0.1" port="{port}" '
+        f'protocol="tcp" TCP_Framing="{framing}")\n'
     )
     rig.spawn("rsyslogd", "-n", "-f", rig.dir / "rsyslog.conf", "-i", rig.dir / "pid")
     agent.expect(numbered(0, 5000))
@@ -299,7 +310,10 @@ def test_journald_resumes_at_its_cursor(rig):
 
     def log(start, stop):
         stamp = "__REALTIME_TIMESTAMP={}\n__MONOTONIC_TIMESTAMP={}\n_BOOT_ID=" + "a" * 32
-        entries = [stamp.format(1_700_000_000_000_000 + n, n + 1) + f"\n_SYSTEMD_UNIT={'ab'[n % 2]}.service\nMESSAGE={n}\n\n" for n in range(start, stop)]
+        entries = [
+            stamp.format(1_700_000_000_000_000 + n, n + 1) + f"\n_SYSTEMD_UNIT={'ab'[n % 2]}.service\nMESSAGE={n}\n\n"
+            for n in range(start, stop)
+        ]
         remote = ["/lib/systemd/systemd-journal-remote", "--output", rig.dir / "journal/test.journal", "-"]
         subprocess.run(remote, input="".join(entries), text=True, check=True, capture_output=True)
 
@@ -328,7 +342,11 @@ def test_spooldir_is_exactly_once_across_kills(rig, when_done):
     agent = rig.agent({"type": "spooldir", "dir": "../inbox", "when_done": when_done})
     for number in range(30):
         data = numbered(number * 10_000, number * 10_000 + 10_000)
-        drop(inbox, *((f"{number}.gz", gzip.compress(data, 1)) if number % 2 else (f"{number}", data[:-1])), age=1000 - number)
+        drop(
+            inbox,
+            *((f"{number}.gz", gzip.compress(data, 1)) if number % 2 else (f"{number}", data[:-1])),
+            age=1000 - number,
+        )
     for _ in range(15):
         agent.start()
         time.sleep(chance.uniform(0, 0.03))
@@ -352,5 +370,9 @@ def test_spooldir_takes_a_reused_name_a_slow_writer_and_a_broken_archive(rig):
         time.sleep(2)
         slow.write(b"lf\n")
     agent.expect(b"same\nsame\nhalf\n")
-    wait_for(lambda: {path.name for path in inbox.iterdir()} == {"a.COMPLETED", "a.1.COMPLETED", "slow.COMPLETED", "broken.gz"})
+    wait_for(
+        lambda: (
+            {path.name for path in inbox.iterdir()} == {"a.COMPLETED", "a.1.COMPLETED", "slow.COMPLETED", "broken.gz"}
+        )
+    )
     assert agent.log().count("archive is damaged") == 1

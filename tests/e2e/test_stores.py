@@ -35,28 +35,49 @@ def kill_often(rig, agent, times=12):
 
 def test_rotation_by_count_and_size(rig):
     append(rig.input, numbered(0, 25))
-    agent = rig.agent(store=[file("out/count_{seq:2}", rotate_events=10), file("out/size.log", rotate_size=61 * 12 - 1)])
+    agent = rig.agent(
+        store=[file("out/count_{seq:2}", rotate_events=10), file("out/size.log", rotate_size=61 * 12 - 1)]
+    )
     agent.once()
     counts = {path.name: path.read_bytes().count(b"\n") for path in agent.files()}
-    assert counts == {"count_00": 10, "count_01": 10, "count_02": 5, "size.log": 11, "size_000001.log": 11, "size_000002.log": 3}
+    assert counts == {
+        "count_00": 10,
+        "count_01": 10,
+        "count_02": 5,
+        "size.log": 11,
+        "size_000001.log": 11,
+        "size_000002.log": 3,
+    }
     assert agent.stored() == numbered(0, 25) * 2
 
 
 @pytest.mark.parametrize("key", ["rotate_every", "close_idle"])
 def test_a_finished_file_gets_its_name_and_is_never_reopened(rig, key):
-    store = file("out/log_{seq}", in_progress_prefix="_", in_progress_suffix=".tmp", symlink="out/current", **{key: "2s"})
+    store = file(
+        "out/log_{seq}", in_progress_prefix="_", in_progress_suffix=".tmp", symlink="out/current", **{key: "2s"}
+    )
     agent = rig.agent(store=store).start()
     for seq in range(2):
         append(rig.input, f"{seq}\n")
         wait_for(lambda: f"_log_00000{seq}.tmp" in names(agent))  # noqa: B023
-        wait_for(lambda: os.readlink(agent.dir / "out/current") == f"log_00000{seq}" if (agent.dir / "out/current").is_symlink() else False, timeout=4)  # noqa: B023
+        wait_for(
+            lambda seq=seq: (
+                os.readlink(agent.dir / "out/current") == f"log_00000{seq}"
+                if (agent.dir / "out/current").is_symlink()
+                else False
+            ),
+            timeout=4,
+        )  # noqa: B023
         (agent.dir / "out/log_000000").unlink(missing_ok=True)
     assert (names(agent), agent.stored()) == (["log_000001"], b"1\n")
 
 
 def test_the_time_in_a_path_is_the_events_or_the_arrivals(rig):
     append(rig.input, "2026-10-25T00:59:00Z a\n2026-10-25T01:14:00Z b\n")
-    stores = [file("out/%F_%H%M%z", timezone="Europe/Paris", round="10m"), file("arrived/%Y", path_time="arrival", timezone="Asia/Tokyo")]
+    stores = [
+        file("out/%F_%H%M%z", timezone="Europe/Paris", round="10m"),
+        file("arrived/%Y", path_time="arrival", timezone="Asia/Tokyo"),
+    ]
     agent = rig.agent(tail(interceptors=[{"type": "timestamp"}]), stores)
     agent.once()
     assert names(agent) == ["2026-10-25_0210+0100", "2026-10-25_0250+0200"]
@@ -73,7 +94,12 @@ def test_compressed_files_are_whole_for_the_standard_tools_after_kills(rig, tool
 
 def test_many_files_formats_and_buckets_are_exact_after_kills(rig):
     by_digits = [{"type": "extract", "pattern": r"(?<n>\d\d) "}, {"type": "set", "category": "{header.n}"}]
-    buckets = {"type": "bucket", "buckets": 5, "by": "random", "store": file("buckets/{bucket}_{seq}", rotate_events=3000)}
+    buckets = {
+        "type": "bucket",
+        "buckets": 5,
+        "by": "random",
+        "store": file("buckets/{bucket}_{seq}", rotate_events=3000),
+    }
     buffered = {"type": "buffer", "store": file("buffered/log")}
     agent = rig.agent(tail(interceptors=by_digits), [file("out/{category}/{seq}", format="json"), buckets, buffered])
     written = kill_often(rig, agent)
@@ -98,7 +124,7 @@ def test_a_write_that_was_cut_off_is_completed(rig, meddling):
         os.truncate(path, 50_000)
         os.truncate(path, 110_000)
     elif meddling == "moved":
-        path.rename(f"{path}.old")
+        path.rename(path.with_name("-moved"))
     elif meddling == "foreign":
         append(path, "foreign\n")
     agent.once("--deadline", "1s", check=False)
@@ -134,8 +160,13 @@ def test_two_collectors_share_a_destination(rig):
 
 
 def test_text_and_json_details(rig):
-    append(rig.input, b"abc\n\xff\"\nlonger one\n")
-    stores = [file("bare/log", newline="never"), file("chunks/log", chunk_size=8), file("named/log", write_category=True), file(format="json")]
+    append(rig.input, b'abc\n\xff"\nlonger one\n')
+    stores = [
+        file("bare/log", newline="never"),
+        file("chunks/log", chunk_size=8),
+        file("named/log", write_category=True),
+        file(format="json"),
+    ]
     agent = rig.agent(tail(category="c"), stores)
     agent.once()
     assert agent.stored("bare") == b'abc\xff"longer one'
@@ -150,7 +181,10 @@ def test_scribes_meta_line_and_statistics(rig):
     agent.once()
     first, out = (agent.dir / "out/log_00000").read_text(), agent.dir / "out"
     assert first == f"a\nb\nscribe_meta<new_logfile>: {out}/log_00001\n"
-    assert re.fullmatch(rf"[-\d]{{13}}:\d\d wrote <{len(first)}> bytes in <2> events to file <{out}/log_00000>\n", (out / "scribe_stats").read_text())
+    assert re.fullmatch(
+        rf"[-\d]{{13}}:\d\d wrote <{len(first)}> bytes in <2> events to file <{out}/log_00000>\n",
+        (out / "scribe_stats").read_text(),
+    )
 
 
 @pytest.mark.skipif("HADOOP_JARS" not in os.environ, reason="tests/run installs Hadoop's and Thrift's readers")
@@ -165,7 +199,9 @@ def test_the_binary_formats_with_their_own_readers(rig):
     append(rig.input, numbered(0, 17_000, width=1000))
     written = numbered(0, 17_000, width=1000) + kill_often(rig, agent, times=5)
     assert read(*agent.files()) == written
-    stamped = [line.split(b" ", 1) for line in read(*(path for name in variants for path in agent.files(name))).splitlines()]
+    stamped = [
+        line.split(b" ", 1) for line in read(*(path for name in variants for path in agent.files(name))).splitlines()
+    ]
     assert [body for _, body in stamped] == written.splitlines() * 3
     assert abs(int(stamped[0][0]) / 1000 - time.time()) < 600
 
@@ -191,7 +227,8 @@ def test_min_free_holds_events_back_until_there_is_room(rig):
     append(rig.input, "x\n")
     agent = rig.agent(store=file(min_free="1000TiB")).start()
     agent.wait_for_log("min_free")
-    assert (agent.stored(), agent.status()["events"]["queued"]) == (b"", 1)
+    wait_for(lambda: agent.status()["events"]["queued"] == 1, 10, agent.status)
+    assert agent.stored() == b""
     agent.reload(store=[file()])
     agent.expect(b"x\n")
 
@@ -200,7 +237,16 @@ def test_buckets_by_key_with_a_store_each(rig):
     collector = rig.collector().start()
     append(rig.input, "4;even\n7;odd;more\nno key\n;empty\n")
     stores = [file("out/none"), network(collector), network(collector)]
-    agent = rig.agent(store={"type": "bucket", "buckets": 2, "by": "key_modulo", "delimiter": ";", "remove_key": True, "stores": stores})
+    agent = rig.agent(
+        store={
+            "type": "bucket",
+            "buckets": 2,
+            "by": "key_modulo",
+            "delimiter": ";",
+            "remove_key": True,
+            "stores": stores,
+        }
+    )
     agent.once()
     assert (agent.stored(), sorted(collector.wait_for_lines(2))) == (b"no key\nempty\n", [b"even", b"odd;more"])
 
@@ -262,7 +308,9 @@ def test_the_logger_shows_events_as_inert_text(rig):
 def test_bytes_that_are_not_text_name_files_of_their_own(rig):
     values = [b"\xff", b"\xfe", b"%FF", b"\0", b"..", b"", b"/", b"x" * 5000, b"x" * 5001, "é".encode() * 200]
     append(rig.input, b"".join(value + b"|\n" for value in values))
-    agent = rig.agent(tail(interceptors=BY_LINE), file("out/{header.name}/{category}-{host}_{seq}", in_progress_suffix=".tmp"))
+    agent = rig.agent(
+        tail(interceptors=BY_LINE), file("out/{header.name}/{category}-{host}_{seq}", in_progress_suffix=".tmp")
+    )
     agent.once()
     assert Counter(path.read_bytes() for path in agent.files()) == Counter(value + b"|\n" for value in values)
 

@@ -20,7 +20,10 @@ def test_strangers_and_garbage_store_nothing_and_harm_nobody(rig):
     collector = rig.collector().start()
     append(rig.input, "x\n")
     rig.run("cert", "init", "other-ca")
-    stranger, plain = rig.agent(store=network(collector), name="stranger"), rig.agent(store=network(collector, tls=False), name="plain")
+    stranger, plain = (
+        rig.agent(store=network(collector), name="stranger"),
+        rig.agent(store=network(collector, tls=False), name="plain"),
+    )
     rig.issue("stranger", ca="other-ca")
     (stranger.dir / "tls/ca.pem").write_bytes((rig.dir / "ca/ca.pem").read_bytes())
     assert "issue both from one CA" in stranger.once("--deadline", "1s", check=False).stderr

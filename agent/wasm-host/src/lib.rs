@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use rustix::mm::{Advice, madvise};
 use wasmtime::component::{Component, InstancePre, TypedFunc};
 use wasmtime::{Config, Engine, Store, Trap};
 
@@ -126,7 +127,16 @@ impl Plugin {
             Ok((entry, configure.call(store, (config,))?.0))
         })?;
         accepted.map_err(|reason| anyhow!("it refuses its config: {reason}"))?;
+        self.release_start_up_pages();
         Ok(Instance { store, entry, limits })
+    }
+
+    /// Loading and starting touch most of an interpreter's image, and its batches need little of it.
+    fn release_start_up_pages(&self) {
+        let image = self.pre.component().image_range();
+        let size = image.end.addr() - image.start.addr();
+        // SAFETY: the image is a mapped file that is never written, so its pages come back the same.
+        let _ = unsafe { madvise(image.start.cast_mut().cast(), size, Advice::LinuxDontNeed) };
     }
 }
 
@@ -179,7 +189,8 @@ fn guarded<T>(
     const MAX_OUTPUT: usize = 64 << 20;
     store.set_epoch_deadline(ticker::ticks(limits.timeout));
     store.set_hostcall_fuel(MAX_OUTPUT);
-    let result = ticker::while_ticking(|| call(store));
+    // WASI's streams block on the runtime, which panics on a thread that is driving tasks.
+    let result = tokio::task::block_in_place(|| ticker::while_ticking(|| call(store)));
     let printed = store.data_mut().flush_output();
     result.map_err(|error| {
         let timed_out = error.downcast_ref() == Some(&Trap::Interrupt);
