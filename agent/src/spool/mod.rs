@@ -33,6 +33,7 @@ pub use settings::{Limits, Settings, WhenFull};
 
 /// Sources wait while this much is queued for the next commit.
 const QUEUE_LIMIT: usize = 2 << 20;
+const RECENT_LIMIT: usize = 4 << 20;
 
 /// A place between frames, as counts of all that came before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -140,6 +141,8 @@ struct State {
     recent: VecDeque<Stored>,
     recent_bytes: usize,
     readers: BTreeMap<u64, reader::Progress>,
+    /// The writer wants to hear when a reader moves.
+    awaiting_readers: bool,
     /// Losses before this are counted already, by whichever reader met them first.
     counted: Position,
     cursors: BTreeMap<Bytes, Bytes>,
@@ -320,9 +323,17 @@ impl State {
         self.readers.values().all(|reader| reader.next >= in_memory)
     }
 
+    /// Whether committing the queue now would send a reader to the disk, or leave one there.
+    fn outruns_readers(&self) -> bool {
+        !self.readers_keep_up() || (self.recent_bytes > 0 && self.recent_bytes + self.queued_bytes > RECENT_LIMIT)
+    }
+
+    fn read_seq(&self) -> u64 {
+        self.readers.values().map(|reader| reader.next.seq).min().unwrap_or(u64::MAX)
+    }
+
     fn trim_recent(&mut self) {
-        const RECENT_LIMIT: usize = 4 << 20;
-        let read = self.readers.values().map(|reader| reader.next.seq).min().unwrap_or(u64::MAX);
+        let read = self.read_seq();
         while let Some(oldest) = self.recent.front()
             && (oldest.at.seq < read || self.recent_bytes > RECENT_LIMIT)
         {

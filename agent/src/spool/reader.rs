@@ -175,6 +175,9 @@ impl Reader {
         self.next = next;
         state.readers.get_mut(&self.hold.id).expect("listed while held").next = next;
         state.trim_recent();
+        if state.awaiting_readers && !state.outruns_readers() {
+            core.work.notify_one();
+        }
         drop(state);
         let suspect = self.suspect.take().or(self.scanner.as_ref().map(|scanner| scanner.first_seq));
         if lost > 0 {

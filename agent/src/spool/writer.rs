@@ -20,6 +20,8 @@ use crate::{disk, observe};
 pub const WORTH_A_SYNC: usize = 1 << 20;
 /// Less waits this long after the last commit, which bounds a trickle's syncs.
 const PACE: Duration = Duration::from_millis(20);
+/// The longest that a flood's commit waits for the stores.
+const PATIENCE: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
 
 pub struct Writer {
@@ -30,6 +32,8 @@ pub struct Writer {
     last_commit: Instant,
     /// Bytes committed since the last snapshot.
     uncovered: u64,
+    /// Where the slowest reader stood still for all of a wait.
+    stalled_at: Option<u64>,
     failure: Problem,
     fullness: Problem,
 }
@@ -37,12 +41,21 @@ pub struct Writer {
 impl Writer {
     pub fn new(name: &str, core: Arc<Core>) -> Writer {
         let (failure, fullness) = (Problem::new(name), Problem::new(name));
-        Writer { core, active: None, last_commit: Instant::now() - PACE, uncovered: 0, failure, fullness }
+        Writer {
+            core,
+            active: None,
+            last_commit: Instant::now() - PACE,
+            uncovered: 0,
+            stalled_at: None,
+            failure,
+            fullness,
+        }
     }
 
     pub fn run(mut self) {
         loop {
             let closing = self.wait_for_work();
+            self.wait_for_readers();
             // A later commit would move cursors past what this one held.
             if !self.commit_queue() {
                 return self.core.state.lock().queue.clear();
@@ -78,6 +91,23 @@ impl Writer {
                 return state.closing;
             }
         }
+    }
+
+    /// A flood that outran the stores would arrive no sooner. It would be read back from the disk,
+    /// and stand before every quiet source's events. A store that does not move is not waited for.
+    fn wait_for_readers(&mut self) {
+        let mut state = self.core.state.lock();
+        let slowest = state.read_seq();
+        if state.queued_bytes < WORTH_A_SYNC || self.stalled_at == Some(slowest) {
+            return;
+        }
+        let worth_waiting = |state: &mut State| {
+            state.outruns_readers() && !state.closing && !state.queue.iter().any(|(entry, _)| entry.urgent)
+        };
+        state.awaiting_readers = true;
+        let waited = self.core.work.wait_while_for(&mut state, worth_waiting, PATIENCE);
+        state.awaiting_readers = false;
+        self.stalled_at = waited.timed_out().then_some(slowest);
     }
 
     /// Returns false if the spool closed before the commit could be made.
