@@ -18,5 +18,6 @@ mod source;
 mod spool;
 mod store;
 mod template;
+mod update;
 mod wildcard;
 mod wire;

@@ -1,3 +1,4 @@
 fn main() -> std::process::ExitCode {
-    edge_agent::cli::main()
+    // Named here alone, so that building under another version recompiles only this file.
+    edge_agent::cli::main(option_env!("EDGE_AGENT_VERSION").unwrap_or(env!("CARGO_PKG_VERSION")))
 }

@@ -1,12 +1,25 @@
 //! Facts about this process, and its threads and tasks.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub static VERSION: OnceLock<&str> = OnceLock::new();
+
+pub fn version() -> &'static str {
+    VERSION.get().unwrap_or(&env!("CARGO_PKG_VERSION"))
+}
+
+/// The user's number, and that of the user's group.
+pub fn user_ids(user: &str) -> Option<(u32, u32)> {
+    let id = |flag| {
+        let said = std::process::Command::new("id").args([flag, "--", user]).output().ok()?.stdout;
+        String::from_utf8(said).ok()?.trim().parse().ok()
+    };
+    id("-u").zip(id("-g"))
+}
 
 pub static HOST_NAME: LazyLock<String> =
     LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import statistics
@@ -57,7 +58,7 @@ def neighbours(run: Run) -> Iterator[str]:
         size = make_idle_files(run, name, count)
         agents[name] = run.start(tailing(run, name), descriptors=1024)
         wait_for_size(run.dir / f"{name}.out", size)
-    for _ in range(3):
+    for _ in range(7):
         for name, agent in agents.items():
             costs[name].append(flood(run, name, agent))
     alone, crowded = map(statistics.median, costs.values())
@@ -240,25 +241,32 @@ def endurance(run: Run) -> Iterator[str]:
 
 
 def plugins(run: Run) -> Iterator[str]:
-    """Each bundled plugin alone, and access-log beside the same code compiled natively."""
-    for name, settings in [
-        ("access-log", ["drop_status=[200]", "mask_ip=true"]),
-        ("redact", []),
-        ("sample", ["one_in=10"]),
-    ]:
-        command = [BINARY, "plugin", "run", name, str(run.input), *(f"--set={setting}" for setting in settings)]
-        run_alone = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True)
-        yield f"{name}: {run_alone.stderr.splitlines()[0]}"
-    native = "cargo test -q --release --target-dir ../target/plugins -p access-log -- --ignored --nocapture"
-    result = subprocess.run(
-        native.split(),
-        cwd="plugins",
-        env=os.environ | {"LOG": str(run.input)},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    yield "access-log, native: " + next(line for line in result.stdout.splitlines() if "ns per event" in line)
+    """Plugins alone, and access-log beside the same code compiled natively. Each is the median of five turns."""
+    alone = f"{BINARY} plugin run {{}} {run.input}"
+    commands = {
+        "access-log": alone.format("access-log --set=drop_status=[200] --set=mask_ip=true"),
+        "access-log, native": "cargo test -qr --target-dir ../target/plugins -p access-log -- --ignored --nocapture",
+        "redact": alone.format("redact"),
+        "sample": alone.format("sample --set=one_in=10"),
+    }
+    for language in ["rust", "c", "python", "js"]:
+        project = run.dir / language
+        subprocess.run([BINARY, "plugin", "new", language, "--lang", language], cwd=run.dir, capture_output=True)
+        env = os.environ | {"RUSTC": os.environ.get("GUEST_RUSTC", "rustc")}
+        if subprocess.run([BINARY, "plugin", "build", project], env=env, capture_output=True).returncode == 0:
+            plugin = f"{BINARY} plugin run {project}/{language}.wasm --set=word=Firefox"
+            commands[f"the {language} example"] = f"head -n 200000 {run.input} > {project}/in; {plugin} {project}/in"
+        else:
+            yield f"the {language} example: not measured, since it does not build here"
+
+    def cost(name: str) -> int:
+        command = f"LOG={run.input} {commands[name]}" + ("" if "native" in name else " > /dev/null")
+        ended = subprocess.run(command, shell=True, cwd="plugins", capture_output=True, text=True, check=True)
+        return int(re.findall(r"(\d+) ns per event", ended.stdout + ended.stderr)[0])
+
+    turns = [{name: cost(name) for name in commands} for _ in range(5)]
+    for name in commands:
+        yield f"{name}: {statistics.median(turn[name] for turn in turns):,} ns per event"
 
 
 PROBES: dict[str, Callable[[Run], Iterator[str]]] = {

@@ -5,6 +5,7 @@ mod demo;
 mod generate;
 mod once;
 mod plugin;
+mod release;
 mod remote;
 mod run;
 mod service;
@@ -15,17 +16,18 @@ mod top;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 
 use crate::control::socket::Request;
 use crate::control::{Selection, letters};
 use crate::pipeline::Blueprint;
+use crate::update::fetch::Server;
 
 /// Ships logs without losing or repeating a line: an agent on each host, and with --central
 /// the collector that stores them.
 #[derive(Parser)]
-#[command(name = "edge-agent", version, args_conflicts_with_subcommands = true)]
+#[command(name = "edge-agent", version = crate::process::version(), args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -80,6 +82,11 @@ enum Command {
     /// Install or remove the systemd service
     #[command(subcommand)]
     Service(service::Command),
+    /// Sign releases, and roll them out to a fleet
+    #[command(subcommand)]
+    Release(release::Command),
+    /// Install the release that this host should run, and take it back if it fails
+    Update(release::UpdateArguments),
     /// Make the schema, the reference, manual pages and shell completions
     #[command(subcommand)]
     Generate(generate::Command),
@@ -99,7 +106,8 @@ struct Which {
     data_dir: Option<PathBuf>,
 }
 
-pub fn main() -> ExitCode {
+pub fn main(version: &'static str) -> ExitCode {
+    crate::process::VERSION.get_or_init(|| version);
     crate::process::tune();
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
     // A stage that died must not leave the rest looking healthy: the service manager restarts us.
@@ -122,6 +130,8 @@ pub fn main() -> ExitCode {
         Some(Command::Spool { command, which }) => remote::spool(&which, command),
         Some(Command::Service(command)) => service::run(command),
         Some(Command::Generate(command)) => generate::run(command),
+        Some(Command::Release(command)) => release::run(command),
+        Some(Command::Update(arguments)) => release::update(arguments),
         Some(Command::Cert(command)) => cert::run(command),
         Some(Command::Plugin(command)) => plugin::run(command),
     };
@@ -155,10 +165,15 @@ fn validated(which: &Which) -> Result<Blueprint> {
     let config = setup::from_file(which)?;
     // The agent's own cache saves compiling, but must not get files that it cannot read.
     let (own, scratch) = (config.data_dir()?.join("plugins"), tempfile::tempdir());
-    let is_ours = own
-        .metadata()
+    let is_ours = config
+        .data_dir()?
+        .symlink_metadata()
         .is_ok_and(|found| std::os::unix::fs::MetadataExt::uid(&found) == rustix::process::geteuid().as_raw());
     let cache = scratch.as_ref().ok().filter(|_| !is_ours).map_or(own.as_path(), |scratch| scratch.path());
+    if let Some(update) = &config.update {
+        Server::new(update, &config.origin)
+            .with_context(|| format!("[update] in {} is wrong", config.origin.file.display()))?;
+    }
     let blueprint = Blueprint::prepare(config, cache)?;
     let skipped = Vec::from_iter(blueprint.config.skipped.values().cloned());
     anyhow::ensure!(skipped.is_empty(), "an agent would skip {}", skipped.join("\nand "));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::{Which, setup};
-use crate::config::{self, places};
+use crate::config::{Outline, places};
 use crate::control::letters;
 use crate::control::socket::{Client, Reply, Request, Sink};
 use crate::pipeline::status::Status;
@@ -19,13 +19,13 @@ fn candidates(which: &Which) -> Result<Vec<PathBuf>> {
         return Ok(vec![dir.clone()]);
     }
     if let Some(path) = &which.config {
-        return Ok(vec![config::data_dir_of(path, which.central)?]);
+        return Ok(vec![Outline::read(path, which.central)?.data_dir()?]);
     }
     let tiers = [which.central, true].into_iter().take(if which.central { 1 } else { 2 });
     let dirs = tiers.flat_map(|central| {
         let configured = places::config_candidates(central)
             .into_iter()
-            .filter_map(move |path| config::data_dir_of(&path, central).ok());
+            .filter_map(move |path| Outline::read(&path, central).ok()?.data_dir().ok());
         configured
             .chain(places::data_dir(None, &Origin::default(), central))
             .chain([PathBuf::from(places::SYSTEM_DATA).join(places::tier(central))])
@@ -56,15 +56,7 @@ pub fn ask(which: &Which, request: &Request) -> Result<()> {
 }
 
 pub fn fetch_status(which: &Which, files: bool, hosts: bool) -> Result<Status> {
-    let mut json = String::new();
-    connect(which)?.ask(&Request::Status { files, hosts }, |reply| match reply {
-        Reply::Out(text) => {
-            json = text;
-            Ok(())
-        }
-        other => show(other),
-    })?;
-    Ok(serde_json::from_str(&json)?)
+    Ok(serde_json::from_str(&connect(which)?.status(files, hosts)?)?)
 }
 
 struct Terminal;

@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::{Which, once, say, setup};
 use crate::config::Config;
 use crate::control::Agent;
-use crate::process::VERSION;
+use crate::process::version;
 use crate::settings::Period;
 use crate::source;
 
@@ -87,7 +87,7 @@ async fn serve(config: Config, arguments: &Arguments, ends_with_input: bool, mut
         (config.data_dir()?, arguments.flags.is_bare_central(&arguments.which).then(|| setup::directions(&config)));
     let Arguments { flags, which, .. } = arguments.clone();
     let agent = Agent::start(config, Box::new(move || flags.config(&which))).await?;
-    tracing::info!("edge-agent {VERSION} is running as {role}, with its data in {}", data_dir.display());
+    tracing::info!("edge-agent {} is running as {role}, with its data in {}", version(), data_dir.display());
     if let Some(directions) = directions {
         let _ = say!("{}", directions?);
     }

@@ -9,12 +9,17 @@ use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 
 use super::{Which, say};
-use crate::config::{Config, places};
+use crate::config::Config;
+use crate::config::places::{self, own_unit};
 use crate::disk;
+use crate::process::user_ids;
+use crate::update::installation::{BASE, BINARY, Installation};
 
-const UNITS: [(&str, &str); 2] = [
-    ("edge-agent.service", include_str!("../../../conf/edge-agent.service")),
-    ("edge-agent-central.service", include_str!("../../../conf/edge-agent-central.service")),
+const UNITS: [&str; 2] =
+    [include_str!("../../../conf/edge-agent.service"), include_str!("../../../conf/edge-agent-central.service")];
+const UPDATE_UNITS: [(&str, &str); 2] = [
+    ("service", include_str!("../../../conf/edge-agent-update.service")),
+    ("timer", include_str!("../../../conf/edge-agent-update.timer")),
 ];
 const PACKAGED_BINARY: &str = "/usr/bin/edge-agent";
 const LOCAL_BINARY: &str = "/usr/local/bin/edge-agent";
@@ -84,24 +89,13 @@ impl Step {
             Step::ValidateAs { user, words } => (words, Some(user)),
         };
         let mut command = process::Command::new(&words[0]);
-        if let Some((uid, gid)) = user.and_then(|user| ids(user)) {
+        if let Some((uid, gid)) = user.and_then(|user| user_ids(user)) {
             command.uid(uid).gid(gid).env_clear().env("HOME", places::SYSTEM_DATA);
         }
         let status = command.args(&words[1..]).status().with_context(|| format!("cannot run {}", words[0]))?;
         ensure!(status.success(), "this failed: {self}");
         Ok(())
     }
-}
-
-fn ids(user: &str) -> Option<(u32, u32)> {
-    let id = |flag| {
-        String::from_utf8(process::Command::new("id").args([flag, "--", user]).output().ok()?.stdout)
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    };
-    id("-u").zip(id("-g"))
 }
 
 pub fn run(command: Command) -> Result<()> {
@@ -122,10 +116,6 @@ pub fn run(command: Command) -> Result<()> {
     Ok(say!("{done}")?)
 }
 
-fn own_unit(name: &str) -> PathBuf {
-    Path::new("/etc/systemd/system").join(name)
-}
-
 fn packaged_unit(name: &str) -> PathBuf {
     Path::new("/lib/systemd/system").join(name)
 }
@@ -137,8 +127,8 @@ fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Res
             && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c))
     };
     ensure!(plain(user) && !user.contains('/'), "{user:?} is not a user name");
-    let usual = |central| format!("{}/{}.toml", places::SYSTEM_CONFIG, places::tier(central));
-    let path = std::path::absolute(path.unwrap_or(usual(central).into()))?;
+
+    let path = std::path::absolute(path.unwrap_or(places::system_config(central)))?;
     // The steps can be shown before there is a configuration to check.
     let config = (!print || path.exists())
         .then(|| super::validated(&Which { config: Some(path.clone()), central, data_dir: None }))
@@ -151,7 +141,7 @@ fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Res
         .context("a service's configuration needs a path of letters, digits and _-./")?;
 
     let mut steps = Vec::new();
-    if ids(user).is_none() {
+    if user_ids(user).is_none() {
         steps.push(command([
             "useradd",
             "--system",
@@ -172,10 +162,13 @@ fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Res
     let words = [binary, "validate", "--config", path].into_iter().chain(central.then_some("--central"));
     steps.push(Step::ValidateAs { user: user.into(), words: words.map(Into::into).collect() });
 
-    let (name, unit) = UNITS[usize::from(central)];
-    let unit = unit
-        .replace(PACKAGED_BINARY, binary)
-        .replace(&usual(central), path)
+    let (name, installation) = (places::unit(central), config.as_ref().and_then(Config::installation));
+    steps.extend(installation.iter().flat_map(|installation| seed(installation, binary)));
+    let started =
+        installation.as_ref().map_or(binary.into(), |installation| installation.dir.join("current").join(BINARY));
+    let unit = UNITS[usize::from(central)]
+        .replace(PACKAGED_BINARY, &started.to_string_lossy())
+        .replace(&*places::system_config(central).to_string_lossy(), path)
         .replace("User=edge-agent", &format!("User={user}"));
     if [own_unit(name), packaged_unit(name)].iter().find_map(|path| std::fs::read_to_string(path).ok()).as_ref()
         != Some(&unit)
@@ -188,12 +181,53 @@ fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Res
         command(["systemctl", "--quiet", "enable", name]),
         command(["systemctl", if changed { "restart" } else { "reload-or-restart" }, name]),
     ]);
+    steps.extend(if installation.is_some() { start_updates(central, path) } else { end_updates(central) });
     Ok(steps)
+}
+
+/// Makes the installed binary the version that the first update starts from.
+fn seed(installation: &Installation, binary: &str) -> Vec<Step> {
+    let text = |path: PathBuf| path.to_string_lossy().into_owned();
+    let base = installation.version(BASE);
+    let mut steps = vec![
+        command(["install", "-d", "-m", "755", &text(base.clone())]),
+        command(["ln", "-sfT", binary, &text(base.join(BINARY))]),
+    ];
+    for link in ["current", "good"].into_iter().filter(|link| installation.linked(link).is_err()) {
+        steps.push(command(["ln", "-sT", &format!("versions/{BASE}"), &text(installation.dir.join(link))]));
+    }
+    steps
+}
+
+fn update_unit(central: bool, kind: &str) -> String {
+    places::unit(central).replace(".service", &format!("-update.{kind}"))
+}
+
+fn start_updates(central: bool, config: &str) -> Vec<Step> {
+    let units = UPDATE_UNITS.map(|(kind, unit)| {
+        let unit = unit
+            .replace("updates/agent", &format!("updates/{}", places::tier(central)))
+            .replace("/etc/edge-agent/agent.toml", &format!("{config}{}", if central { " --central" } else { "" }));
+        Step::Write(own_unit(&update_unit(central, kind)), unit)
+    });
+    let enable = command(["systemctl", "--quiet", "enable", "--now", &update_unit(central, "timer")]);
+    units.into_iter().chain([command(["systemctl", "daemon-reload"]), enable]).collect()
+}
+
+fn end_updates(central: bool) -> Vec<Step> {
+    let names = ["timer", "service"].map(|kind| update_unit(central, kind));
+    let steps = names.iter().filter(|name| own_unit(name).exists()).flat_map(|name| {
+        [
+            command(["systemctl", "--quiet", "disable", "--now", name]),
+            command(["rm", &own_unit(name).to_string_lossy()]),
+        ]
+    });
+    steps.collect()
 }
 
 /// Lets the user read its key, and makes the directories that it will write in.
 fn grant(config: &Config, user: &str) -> Vec<Step> {
-    let (mut steps, group) = (Vec::new(), ids(user).map_or(user.to_owned(), |(_, gid)| gid.to_string()));
+    let (mut steps, group) = (Vec::new(), user_ids(user).map_or(user.to_owned(), |(_, gid)| gid.to_string()));
     if config.tls.key.exists() {
         let key = config.tls.key.to_string_lossy();
         steps.extend([command(["chgrp", &group, &key]), command(["chmod", "g+r", &key])]);
@@ -207,7 +241,9 @@ fn grant(config: &Config, user: &str) -> Vec<Step> {
 
 fn uninstall(only_central: bool) -> Vec<Step> {
     let mut steps = Vec::new();
-    for (name, _) in &UNITS[usize::from(only_central)..] {
+    for central in [false, true].into_iter().skip(only_central.into()) {
+        let name = places::unit(central);
+        steps.extend(end_updates(central));
         steps.extend(
             (own_unit(name).exists() || packaged_unit(name).exists())
                 .then(|| command(["systemctl", "--quiet", "disable", "--now", name])),

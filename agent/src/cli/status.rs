@@ -1,5 +1,7 @@
 //! `status`, in plain words.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
@@ -10,6 +12,7 @@ use super::{Which, count, say};
 use crate::observe::inert;
 use crate::pipeline::status::{Balance, Status};
 use crate::source::central::hosts::Host;
+use crate::wire::Report;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -91,6 +94,9 @@ fn overview(status: &Status) -> String {
         ByteSize(status.spool_bytes),
         ByteSize(status.spool_limit_bytes)
     );
+    text.extend(status.rollout.release.map(|release| format!("\nRelease: {release}")));
+    let pending = status.rollout.update.iter().filter(|_| !status.rollout.update_failed);
+    text.extend(pending.map(|remark| format!("\nUpdate: {}", inert(remark))));
     text.extend(status.dashboard.iter().map(|link| format!("\nDashboard: {link}")));
     let sources = status.sources.iter().map(|source| {
         let state = source.paused.as_ref().map_or("running".into(), |reason| format!("paused: {reason}"));
@@ -111,7 +117,7 @@ fn overview(status: &Status) -> String {
 
 fn fleet(hosts: &[Host], now: i64) -> String {
     let mut hosts = Vec::from_iter(hosts);
-    hosts.sort_by_key(|host| (host.connected, host.report.problems.is_empty()));
+    hosts.sort_by_key(|host| (host.connected, host.report.problems.is_empty() && !host.report.rollout.update_failed));
     let time = |seconds: Option<i64>, format| {
         seconds
             .and_then(|seconds| jiff::Timestamp::from_second(seconds).ok())
@@ -135,14 +141,15 @@ fn fleet(hosts: &[Host], now: i64) -> String {
             contact,
             complete,
             HumanCount(report.backlog_events).to_string(),
-            report.version.clone(),
+            version(report),
             report.config_hash.clone(),
             expires,
         ]
     });
     let mut text =
         table(&["HOST", "STATE", "LAST CONTACT", "COMPLETE UNTIL", "BACKLOG", "VERSION", "CONFIG", "CERT ENDS"], rows)
-            + "\n";
+            + "\n"
+            + &rollout(&hosts);
     for host in hosts {
         let expired = host
             .certificate_expires
@@ -151,9 +158,31 @@ fn fleet(hosts: &[Host], now: i64) -> String {
         let silent = (!host.connected && host.refused.is_none())
             .then(|| "it is stopped or cut off; run `edge-agent status --files` there".to_owned());
         let causes = expired.or(silent).into_iter().chain(host.refused.clone()).chain(host.report.problems.clone());
+        let causes = causes.chain(host.report.rollout.update.clone().filter(|_| host.report.rollout.update_failed));
         text.extend(causes.map(|cause| format!("\n{}: {}", inert(&name(host)), inert(&cause))));
     }
     text.trim_end().to_owned()
+}
+
+fn version(report: &Report) -> String {
+    report.version.clone() + &report.rollout.release.map_or(String::new(), |release| format!(", release {release}"))
+}
+
+/// How many hosts run each version, and how many wait for each reason.
+fn rollout(hosts: &[&Host]) -> String {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for Host { report, .. } in hosts.iter().filter(|host| !host.report.version.is_empty()) {
+        let update = report
+            .rollout
+            .update
+            .as_deref()
+            .map(|text| if report.rollout.update_failed { "the update failed" } else { text });
+        *counts.entry((version(report), update)).or_default() += 1;
+    }
+    String::from_iter(counts.into_iter().map(|((version, update), hosts)| {
+        let update = update.map_or(String::new(), |text| format!("; {}", inert(text)));
+        format!("\n{} on {}{update}", count(hosts, "host"), inert(&version))
+    }))
 }
 
 fn span(seconds: i64) -> String {

@@ -2,6 +2,7 @@
 
 mod explain;
 mod include;
+mod outline;
 pub mod places;
 pub mod reference;
 mod reshape;
@@ -9,7 +10,7 @@ mod reshape;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -18,8 +19,10 @@ use toml::de::{DeTable, Deserializer};
 use crate::settings::{List, Origin};
 use crate::source::central;
 use crate::source::listener::Listen;
+use crate::update::installation::Installation;
 use crate::wire::tls;
-use crate::{source, spool, store};
+use crate::{source, spool, store, update};
+pub use outline::Outline;
 
 const MAX_FILE_SIZE: u64 = 16 << 20;
 
@@ -38,6 +41,7 @@ pub struct Config {
     pub spool: spool::Settings,
     pub central: Option<central::Settings>,
     pub http: Option<Http>,
+    pub update: Option<update::Settings>,
     #[serde(rename = "source")]
     pub sources: Vec<source::Settings>,
     #[serde(rename = "store")]
@@ -59,6 +63,8 @@ pub struct Config {
 pub struct Http {
     /// `127.0.0.1:4546` by default.
     pub listen: Option<Listen>,
+    /// A directory from `release publish`, to serve under `/releases/`.
+    pub releases: Option<PathBuf>,
 }
 
 impl Config {
@@ -84,6 +90,10 @@ impl Config {
 
     pub fn data_dir(&self) -> Result<PathBuf> {
         places::data_dir(self.data_dir.as_deref(), &self.origin, self.central.is_some())
+    }
+
+    pub fn installation(&self) -> Option<Installation> {
+        self.update.as_ref().map(|_| Installation::of(self.central.is_some()))
     }
 
     pub fn names_data_dir(&self) -> bool {
@@ -145,25 +155,6 @@ fn deserialize<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
     let mut root = DeTable::parse(text).map_err(|error| document.explain(&error))?;
     reshape::reshape(root.get_mut(), &document)?;
     T::deserialize(Deserializer::from(root)).map_err(|error| document.explain(&error))
-}
-
-/// Just enough of a file to find the agent that runs it, even while the rest is wrong.
-pub fn data_dir_of(path: &Path, central: bool) -> Result<PathBuf> {
-    let text = read(path)?;
-    let (root, _) = DeTable::parse_recoverable(&text);
-    let key = |wanted: &str| {
-        root.get_ref()
-            .iter()
-            .find(|(key, _)| key.get_ref().eq_ignore_ascii_case(wanted))
-            .map(|(_, value)| value.get_ref())
-    };
-    let named = key("data_dir").and_then(|value| value.as_str()).map(reshape::expand).transpose();
-    let named = named.with_context(|| format!("cannot read data_dir in {}", path.display()))?;
-    places::data_dir(
-        named.as_deref().map(Path::new),
-        &Origin { file: path.to_owned(), line: 0 },
-        central || key("central").is_some(),
-    )
 }
 
 #[cfg(test)]

@@ -14,6 +14,19 @@ pub fn tier(central: bool) -> &'static str {
     if central { "central" } else { "agent" }
 }
 
+pub fn unit(central: bool) -> &'static str {
+    if central { "edge-agent-central.service" } else { "edge-agent.service" }
+}
+
+/// Where `service install` writes a unit.
+pub fn own_unit(name: &str) -> PathBuf {
+    Path::new("/etc/systemd/system").join(name)
+}
+
+pub fn system_config(central: bool) -> PathBuf {
+    Path::new(SYSTEM_CONFIG).join(format!("{}.toml", tier(central)))
+}
+
 fn user_dirs() -> Result<ProjectDirs> {
     ProjectDirs::from("", "", "edge-agent")
         .context("this user has no home directory; set `data_dir`, or give --data-dir")

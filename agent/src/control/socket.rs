@@ -146,11 +146,21 @@ impl Client {
         }
     }
 
+    /// As JSON.
+    pub fn status(self, files: bool, hosts: bool) -> Result<String> {
+        self.0.set_read_timeout(Some(Duration::from_secs(if files { 30 } else { 8 })))?;
+        let mut json = String::new();
+        self.ask(&Request::Status { files, hosts }, |reply| {
+            if let Reply::Out(text) = reply {
+                json = text;
+            }
+            Ok(())
+        })?;
+        Ok(json)
+    }
+
     /// Hands each reply but the last to `show`.
     pub fn ask(mut self, request: &Request, mut show: impl FnMut(Reply) -> Result<()>) -> Result<()> {
-        if let Request::Status { .. } = request {
-            self.0.set_read_timeout(Some(Duration::from_secs(15)))?;
-        }
         writeln!(self.0, "{}", serde_json::to_string(request)?)?;
         for line in std::io::BufReader::new(self.0).lines() {
             match serde_json::from_str(&line.context("the agent runs, and does not answer; it may be frozen")?)? {

@@ -11,10 +11,12 @@ use crate::route::Router;
 use crate::source::Intake;
 use crate::spool::{Position, Spool};
 use crate::store::Buffers;
+use crate::update::installation::Installation;
 use crate::wire::Report;
 
 pub struct Reporter {
     config_hash: String,
+    installation: Option<Installation>,
     spool: Spool,
     router: Arc<Mutex<Router>>,
     buffers: Arc<Mutex<Buffers>>,
@@ -29,6 +31,7 @@ impl Reporter {
         let Pipeline { config, data, router, buffers, .. } = pipeline;
         Reporter {
             config_hash: config.hash.clone(),
+            installation: config.installation(),
             spool: data.spool.clone(),
             router: router.clone(),
             buffers: buffers.clone(),
@@ -60,8 +63,9 @@ impl Reporter {
             .take(5)
             .map(|problem| format!("{}: {}", problem.subject, problem.cause));
         Report {
-            version: crate::process::VERSION.into(),
+            version: crate::process::version().into(),
             config_hash: self.config_hash.clone(),
+            rollout: self.installation.as_ref().map(Installation::rollout).unwrap_or_default(),
             backlog_events: spooled + buffered,
             complete_until: Some(self.complete_until / SECOND).filter(|time| *time > 0),
             problems: problems.map(|text| text[..text.floor_char_boundary(600)].to_owned()).collect(),

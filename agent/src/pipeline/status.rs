@@ -15,6 +15,7 @@ use crate::observe::{self, Report};
 use crate::source::central::hosts::Host;
 use crate::source::taildir::FileState;
 use crate::spool::{Observer, Spool, Stored};
+use crate::wire::Rollout;
 
 const EXPIRY_WARNING: i64 = 14 * 86_400;
 
@@ -28,6 +29,8 @@ pub struct Status {
     pub delivering: bool,
     pub problems: Vec<Report>,
     pub version: String,
+    #[serde(flatten)]
+    pub rollout: Rollout,
     pub central: bool,
     pub host: String,
     pub pid: u32,
@@ -126,10 +129,13 @@ impl Pipeline {
                 )
             }),
         );
+        let rollout = self.config.installation().map(|installation| installation.rollout()).unwrap_or_default();
+        add("update", rollout.update.clone().filter(|_| rollout.update_failed));
         let status = Status {
+            rollout,
             healthy: problems.is_empty(),
             delivering: !full && stuck.is_none() && stores.iter().all(|store| store.up),
-            version: crate::process::VERSION.into(),
+            version: crate::process::version().into(),
             central: self.config.central.is_some(),
             host: self.config.host().into(),
             pid: std::process::id(),
@@ -201,7 +207,7 @@ impl Pipeline {
         metrics::QUEUED.replace(by_store(|store| store.queued));
         metrics::BUFFERED.replace(by_store(|store| store.buffered));
         metrics::STORE_UP.replace(by_store(|store| store.up.into()));
-        metrics::BUILD.replace([(crate::process::VERSION, 1)]);
+        metrics::BUILD.replace([(crate::process::version(), 1)]);
         let space = crate::disk::space(&self.data.path).map_or((0, 0), |space| (space.free, space.total));
         for (family, value) in [
             (&metrics::SPOOL_SIZE, status.spool_bytes),

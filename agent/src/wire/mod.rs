@@ -83,6 +83,18 @@ pub struct Report {
     /// Seconds since 1970: all that it had to read by then is delivered.
     pub complete_until: Option<i64>,
     pub problems: Vec<String>,
+    #[serde(flatten)]
+    pub rollout: Rollout,
+}
+
+/// Where a host stands with its updates.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rollout {
+    pub release: Option<u64>,
+    /// What keeps it from the newest release.
+    pub update: Option<String>,
+    pub update_failed: bool,
 }
 
 impl Report {

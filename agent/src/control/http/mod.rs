@@ -1,7 +1,8 @@
-//! `/metrics` and `/healthz` for anyone who can reach the port; the page and its API for the token.
+//! `/metrics`, `/healthz` and `/releases/` for anyone who can reach the port; the page and its API for the token.
 
 mod page;
 mod prometheus;
+mod releases;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -22,7 +24,7 @@ use crate::event::{Batch, Event};
 use crate::process::{self, Crew};
 use crate::source::listener::{Bound, Connection, Door, Endpoint};
 
-type Response = hyper::Response<Full<Bytes>>;
+type Response = hyper::Response<UnsyncBoxBody<Bytes, std::io::Error>>;
 
 /// Bound before anything else changes, so that a port that is taken fails a reload cleanly.
 pub struct Port(Endpoint, Arc<Bound>);
@@ -57,7 +59,7 @@ impl Server {
     pub fn start(agent: &Arc<Agent>, port: Port, data_dir: &Path) -> Result<Server> {
         let server = Server { port, token: token(&data_dir.join("token"))?, crew: Crew::new() };
         let (agent, token, crew) = (agent.clone(), server.token.clone(), server.crew.clone());
-        Door { tls: None, max_connections: 128 }.open(
+        Door { tls: None, max_connections: 512 }.open(
             "http",
             &server.port.0,
             &server.crew,
@@ -106,7 +108,7 @@ fn reply(status: StatusCode, kind: &str, body: impl Into<Bytes>) -> Response {
         .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
         .header(header::REFERRER_POLICY, "no-referrer")
         .header(header::CACHE_CONTROL, "no-store");
-    response.body(Full::new(body.into())).expect("the headers are valid")
+    response.body(Full::new(body.into()).map_err(|never| match never {}).boxed_unsync()).expect("the headers are valid")
 }
 
 async fn respond(agent: &Agent, token: &str, request: Request<Incoming>) -> Response {
@@ -127,9 +129,17 @@ async fn respond(agent: &Agent, token: &str, request: Request<Incoming>) -> Resp
             reply(StatusCode::OK, "text/plain; version=0.0.4", prometheus::render())
         }
         "/healthz" => match agent.status(false, false).await.delivering {
-            true => reply(StatusCode::OK, "text/plain", format!("ok {}\n", process::VERSION)),
+            true => reply(StatusCode::OK, "text/plain", format!("ok {}\n", process::version())),
             false => reply(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not delivering; run `edge-agent status`\n"),
         },
+        path if let Some(name) = path.strip_prefix("/releases/") => {
+            let config = |config: &Config| Some(config.origin.resolve(config.http.as_ref()?.releases.as_ref()?));
+            let dir = config(&agent.pipeline.read().await.config);
+            let served = async { releases::serve(&dir?, name).await };
+            served
+                .await
+                .unwrap_or_else(|| reply(StatusCode::NOT_FOUND, "text/plain", "no such release is served here\n"))
+        }
         _ if !admitted => {
             reply(StatusCode::UNAUTHORIZED, "text/plain", "open the link that `edge-agent status` prints\n")
         }

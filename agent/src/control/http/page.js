@@ -6,7 +6,7 @@
  * @typedef {{name: string, up: boolean, delivered: number, queued: number, buffered: number}} Store
  * @typedef {{name: string, host: string, connected: boolean, refused: ?string, problems: string[],
  *   last_contact: number, complete_until: ?number, backlog_events: number, events: number, version: string,
- *   config_hash: string, certificate_expires: ?number}} Host
+ *   config_hash: string, certificate_expires: ?number, release: ?number, update: ?string, update_failed: boolean}} Host
  * @typedef {{healthy: boolean, delivering: boolean, central: boolean, host: string, version: string, now: number,
  *   started: number, problems: Problem[], sources: Source[], stores: Store[], hosts?: Host[], spool_bytes: number,
  *   spool_limit_bytes: number, dead_letters: number, events: {read: number}}} Status
@@ -95,16 +95,18 @@ function showPipeline(status) {
 /** Those in trouble come first. @param {Host[]} hosts @param {number} now */
 function showFleet(hosts, now) {
   /** @param {Host} host */
-  const trouble = (host) => (host.connected ? Math.min(1, host.problems.length) : 2);
+  const trouble = (host) => (host.connected ? Number(host.problems.length > 0 || host.update_failed) : 2);
+  /** @param {Host} host */
+  const version = (host) => (host.release ? `${host.version}, release ${host.release}` : host.version);
   const found = hosts.filter((host) => `${host.name} ${host.host}`.includes(byId("find").value));
   const rows = found.sort((a, b) => trouble(b) - trouble(a)).slice(0, MOST_ROWS).map((host) => {
-    const state = host.refused ? `refused: ${host.refused}` : host.connected ? (host.problems[0] ?? "connected") : "silent";
+    const state = host.refused ? `refused: ${host.refused}` : host.connected ? (host.problems[0] ?? host.update ?? "connected") : "silent";
     const cells = [
       ago(now - host.last_contact),
       host.complete_until ? ago(now - host.complete_until) : "unknown",
       number.format(host.backlog_events),
       number.format(host.events),
-      host.version,
+      version(host),
       host.config_hash,
       host.certificate_expires ? new Date(host.certificate_expires * 1000).toISOString().slice(0, 10) : "none",
     ];
@@ -112,7 +114,15 @@ function showFleet(hosts, now) {
     return element("tr", "", name, element("td", ["good", "warn", "bad"][trouble(host)], state), ...cells.map((text) => element("td", "", text)));
   });
   const connected = hosts.filter((host) => host.connected).length;
-  byId("fleet-summary").textContent = `${connected} of ${hosts.length} connected${found.length > MOST_ROWS ? `; the first ${MOST_ROWS} are shown` : ""}`;
+  /** @type {Map<string, number>} */
+  const spread = new Map();
+  for (const host of hosts.filter((host) => host.version)) {
+    const update = host.update_failed ? " (update failed)" : host.update ? " (update pending)" : "";
+    spread.set(version(host) + update, (spread.get(version(host) + update) ?? 0) + 1);
+  }
+  const summary = [`${connected} of ${hosts.length} connected`, ...[...spread].map(([name, count]) => `${count} on ${name}`)];
+  if (found.length > MOST_ROWS) summary.push(`the first ${MOST_ROWS} are shown`);
+  byId("fleet-summary").textContent = summary.join("; ");
   byId("hosts").replaceChildren(...rows);
 }
 

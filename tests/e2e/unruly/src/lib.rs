@@ -39,7 +39,12 @@ impl edge_agent_sdk::glue::interceptor::Guest for Unruly {
                 b"recurse" => _ = black_box(depth(0)),
                 b"offsets" => output.bodies.ends[0] = u32::MAX,
                 b"origins" => output.origins[0] = u32::MAX,
-                b"changes" => output.changes.entries.push(Change { event: 0, kind: ChangeKind::Header, name_size: 9, value_size: 9 }),
+                b"changes" => output.changes.entries.push(Change {
+                    event: 0,
+                    kind: ChangeKind::Header,
+                    name_size: 9,
+                    value_size: 9,
+                }),
                 b"failures" => output.failures.push(Failure { event: u32::MAX, reason: String::new() }),
                 b"huge" => output.bodies = Bodies { data: vec![b'\n'; 70 << 20], ends: vec![(70 << 20) - 1] },
                 b"chatter" => (0..10_000).for_each(|number| {

@@ -1,0 +1,157 @@
+//! The updater's dealings with systemd, and with binaries that have not proved themselves yet.
+
+use std::io::{Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+
+use crate::control::socket::Client;
+
+/// For a command to end, and for a service to come up.
+const PATIENCE: Duration = Duration::from_secs(15);
+const COMPILING: Duration = Duration::from_secs(600);
+/// How long a new version has to stay up.
+pub const PROBATION: Duration = Duration::from_secs(20);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Service {
+    pub unit: &'static str,
+    pub data_dir: PathBuf,
+}
+
+fn systemctl(words: &[&str]) -> Result<String> {
+    run(Command::new("systemctl").args(words), None).with_context(|| format!("systemctl {} failed", words.join(" ")))
+}
+
+impl Service {
+    fn property(&self, name: &str) -> Result<String> {
+        systemctl(&["show", "--value", "--property", name, self.unit])
+    }
+
+    pub fn user(&self) -> Result<(u32, u32)> {
+        let name = Some(self.property("User")?).filter(|name| !name.is_empty()).unwrap_or("root".into());
+        crate::process::user_ids(&name)
+            .with_context(|| format!("{} runs as {name}, and there is no such user", self.unit))
+    }
+
+    /// An operator who stopped it does not want it started.
+    pub fn is_stopped(&self) -> Result<bool> {
+        Ok(self.property("ActiveState")? == "inactive")
+    }
+
+    /// With `unwell`, the process is not asked politely: it may hang, and a kill loses nothing.
+    pub fn restart(&self, unwell: bool) -> Result<()> {
+        systemctl(&["restart", "--no-block", self.unit])?;
+        if unwell {
+            let _ = systemctl(&["kill", "--signal=KILL", self.unit]);
+        }
+        Ok(())
+    }
+
+    pub fn main_pid(&self) -> Result<u64> {
+        Ok(self.property("MainPID")?.parse()?)
+    }
+
+    /// Waits until a process other than `old` answers as `version`, and for `probation` after that.
+    /// Whether it reaches its collectors does not matter.
+    pub fn await_health(&self, old: u64, version: &str, probation: Duration) -> Result<()> {
+        let (began, mut seen, mut healthy_since) = (Instant::now(), None, None::<Instant>);
+        loop {
+            let pid = Some(self.main_pid()?).filter(|pid| ![0, old].contains(pid));
+            seen = seen.or(pid);
+            let crashed = self.property("SubState")? == "auto-restart" && seen.is_none() && !probation.is_zero();
+            ensure!((pid == seen && !crashed) || probation.is_zero(), "it ended ({})", self.last_words(began));
+            match (self.ask().filter(|status| pid.is_some() && status["pid"].as_u64() == pid), healthy_since) {
+                (Some(status), _) => {
+                    ensure!(status["version"] == version, "it runs as version {} and not {version}", status["version"]);
+                    if healthy_since.get_or_insert_with(Instant::now).elapsed() >= probation {
+                        return Ok(());
+                    }
+                }
+                (None, Some(_)) if pid == Some(self.main_pid()?) => bail!("it stopped answering"),
+                (None, _) => ensure!(
+                    began.elapsed() < PATIENCE || pid.is_some_and(|pid| is_compiling(pid, began)),
+                    "it did not come up within {PATIENCE:?} ({})",
+                    self.last_words(began)
+                ),
+            }
+            sleep(if healthy_since.is_some() { 5 * LOOK_EVERY } else { LOOK_EVERY });
+        }
+    }
+
+    /// As loose JSON, since it comes from another release.
+    fn ask(&self) -> Option<Value> {
+        serde_json::from_str(&Client::connect(&self.data_dir).ok()??.status(false, false).ok()?).ok()
+    }
+
+    fn last_words(&self, since: Instant) -> String {
+        // The journal takes a moment.
+        sleep(3 * LOOK_EVERY);
+        let since = format!("--since=-{}s", since.elapsed().as_secs() + 1);
+        let log =
+            run(Command::new("journalctl").args(["--unit", self.unit, "--output=cat", "--lines=20", &since]), None)
+                .unwrap_or_default();
+        let telling =
+            |line: &&str| ["error", "ERROR", "panicked", "exited, code"].iter().any(|sign| line.contains(sign));
+        Some(Vec::from_iter(log.lines().filter(telling).take(2)).join("; "))
+            .filter(|words| !words.is_empty())
+            .unwrap_or("it logged no error".into())
+    }
+}
+
+pub fn version_of(binary: &Path, user: Option<(u32, u32)>) -> Result<String> {
+    let said = run(Command::new(binary).arg("--version"), user)?;
+    said.strip_prefix("edge-agent ").map(str::to_owned).with_context(|| format!("--version prints {said:?}"))
+}
+
+/// Runs a command under a deadline, and returns what it printed.
+pub fn run(command: &mut Command, user: Option<(u32, u32)>) -> Result<String> {
+    let (mut output, began) = (tempfile::tempfile()?, Instant::now());
+    if let Some((uid, gid)) = user {
+        command.uid(uid).gid(gid).current_dir("/");
+    }
+    let mut child = command
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?)
+        .spawn()
+        .context("it cannot be run")?;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if began.elapsed() > PATIENCE && !is_compiling(child.id().into(), began) {
+            kill_process_group(Pid::from_child(&child), Signal::KILL)?;
+            child.wait()?;
+            bail!("it hangs");
+        }
+        sleep(Duration::from_millis(5));
+    };
+    let mut printed = Vec::new();
+    output.rewind()?;
+    output.take(16 << 10).read_to_end(&mut printed)?;
+    let printed = String::from_utf8_lossy(&printed).trim().to_owned();
+    ensure!(status.success(), "{} ({status})", printed.trim_start_matches("error: "));
+    Ok(printed)
+}
+
+/// Whether a process waits for a plugin's compiler, or did so a moment ago.
+fn is_compiling(pid: u64, since: Instant) -> bool {
+    static LAST_SEEN: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
+    let threads = Path::new("/proc").join(pid.to_string()).join("task").read_dir().into_iter().flatten().flatten();
+    let children =
+        String::from_iter(threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()));
+    let is_compiler = |child: &str| {
+        std::fs::read(format!("/proc/{child}/cmdline")).is_ok_and(|words| words.ends_with(b"plugin\0compile\0"))
+    };
+    let mut last_seen = LAST_SEEN.lock();
+    *last_seen = children.split_whitespace().any(is_compiler).then(Instant::now).or(*last_seen);
+    since.elapsed() < COMPILING && last_seen.is_some_and(|seen| seen.elapsed() < PATIENCE)
+}
