@@ -130,6 +130,18 @@ impl Template {
         })
     }
 
+    /// With the category filled in, and a zero for every other field.
+    pub fn sample(&self, category: &str) -> String {
+        String::from_iter(self.parts.iter().map(|part| match part {
+            Part::Literal(text) => String::from_utf8_lossy(text).into_owned(),
+            Part::Time(format) => {
+                strtime::format(format, &to_timestamp(0).to_zoned_datetime(TimeZone::UTC)).unwrap_or_default()
+            }
+            Part::Category => category.into(),
+            _ => "0".into(),
+        }))
+    }
+
     /// The directory that all rendered paths lie under, as far as the literal start tells.
     pub fn fixed_dir(&self) -> &str {
         let fixed = &self.text[..self.text.find(['{', '}', '%']).unwrap_or(self.text.len())];

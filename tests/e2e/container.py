@@ -17,6 +17,7 @@ class Container:
     def __init__(self, rig):
         self.root = rig.dir / "root"
         subprocess.run(["cp", "-a", os.environ["DEBIAN_ROOT"], self.root], check=True)
+        self.path("/etc/hosts").write_text("127.0.0.1 localhost\n")
         boot = [
             "systemd-nspawn",
             "-q",

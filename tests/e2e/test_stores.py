@@ -327,3 +327,17 @@ def test_a_hundred_thousand_categories_under_256_descriptors(rig):
     assert len(entries) == count
     assert all(Path(entry).read_text() == entry.name.removesuffix("_000000") + "|\n" for entry in entries)
     wait_for(lambda: collector.proc("RssAnon") < 16 << 10, timeout=60, what=lambda: collector.proc("RssAnon"))
+
+
+def test_a_source_that_would_read_its_own_output_is_refused(rig):
+    agent = rig.agent(tail("**/*.log"), file("out/%Y/{category}.log"))
+    assert "would read its own output" in rig.fails("validate", "--config", agent.config)
+    agent.configure(source=[tail("**/*.log", exclude=["out/**"])]).run("validate")
+
+
+def test_a_stopped_agents_buffer_shows_its_backlog(rig):
+    append(rig.input, "a\nb\n")
+    agent = rig.agent(store={"type": "buffer", "name": "later", "store": network(free_port())}).start()
+    wait_for(lambda: "2 events wait for later, in its own spool" in agent.run("spool", "inspect").stdout)
+    agent.stop()
+    assert "2 events wait for later, in its own spool" in agent.run("spool", "inspect").stdout

@@ -68,7 +68,7 @@ def test_a_rollout_is_staged_paused_and_pinned(rig):
     ("harm", "message"),
     [
         ("no keys", "no `public_keys`"),
-        ("wrong key", "not signed by any of `public_keys`"),
+        ("wrong key", "not signed by a trusted key"),
         ("manifest", "the manifest was altered"),
         ("file", "was altered: its hash"),
         ("cut off", "cut off"),
@@ -96,6 +96,32 @@ def test_what_is_wrong_is_refused(rig, harm, message):
         file.write_bytes({"file": whole[::-1], "cut off": whole[:-1], "too long": whole + bytes(1 << 20)}[harm])
     code, said = publisher.check()
     assert code == 1 and message in said, said
+
+
+def test_only_a_manifest_that_was_signed_is_signed_again(rig):
+    publisher = Publisher(rig)
+    rig.run("release", "keygen", "--out", "new")
+    rotate = ["release", "rollout", "--percent=100", "--key=new/release.key", "--dir=releases"]
+    assert "--trust" in rig.fails(*rotate)
+    rig.run(*rotate, "--trust=keys/release.pub")
+    publisher.agent.configure(update=publisher.update | {"public_keys": ["../keys/release.pub", "../new/release.pub"]})
+    assert publisher.check()[0] == 0
+    manifest = publisher.dir / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"id": 1', '"id": 7'))
+    assert "was altered" in rig.fails(*rotate)
+
+
+def test_a_revert_finds_the_last_release_that_reached_all_or_the_one_named(rig):
+    publisher = Publisher(rig)
+    first = publisher.newest_file()
+    publisher.sign("rollout", "--pause")
+    (rig.dir / "files/note").write_text("two")
+    publisher.sign("publish", "--files", "files")
+    second = publisher.newest_file()
+    publisher.sign("rollout", "--revert")
+    assert publisher.newest_file() == first != second
+    publisher.sign("rollout", "--revert", "--to", "3")
+    assert publisher.newest_file() == second
 
 
 def test_a_private_key_is_never_published(rig):
@@ -208,7 +234,13 @@ def longest_pause(path, work):
 @needs_container
 @needs_next
 def test_a_good_release_is_installed_and_reverted(host):
-    host.publish_files("--binary /usr/local/bin/next", agent_toml=AGENT + "# new\n", extra_txt="extra")
+    host.sh("""
+        mkdir /run/systemd/system/edge-agent.service.d
+        printf '[Service]\\nEnvironment=SECRET=app\\n' > /run/systemd/system/edge-agent.service.d/secret.conf
+        systemctl daemon-reload; systemctl restart edge-agent
+    """)
+    config = AGENT.replace('"app"', '"${SECRET}"') + "# new\n"
+    host.publish_files("--binary /usr/local/bin/next", agent_toml=config, extra_txt="extra")
     old_manifest = host.path("/srv/releases/manifest.json").read_bytes()
     pause = longest_pause(host.stored, lambda: host.sh("systemctl start edge-agent-update"))
     print(f"the longest pause in storing was {pause:.2f} s")
@@ -244,6 +276,9 @@ def test_bad_releases_end_on_the_old_version_and_are_not_tried_again(host):
     fails("did you mean `taildir`")
     host.publish_files(agent_toml=AGENT.replace('"redact"', '"./mine.wasm"'), mine_wasm="broken")
     fails("not WebAssembly")
+    host.publish_files(agent_toml=AGENT.replace("4546/releases", "4546/typo"))
+    assert "could not be updated after it" in host.sh(UPDATE, check=False)
+    host.assert_untouched()
     # Each passes the checks as the real next version does, and misbehaves as the service.
     for service, cause in [
         ("echo error: no good >&2; exit 3", "no good"),

@@ -50,6 +50,9 @@ pub enum Command {
         /// Send every host back to the last release that had reached them all
         #[arg(long, group = "step")]
         revert: bool,
+        /// With --revert: the number of another release to go back to
+        #[arg(long, value_name = "N", requires = "revert", conflicts_with_all = ["percent", "pause"])]
+        to: Option<u64>,
     },
 }
 
@@ -61,6 +64,9 @@ pub struct Signing {
     /// The directory that is served
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
+    /// The release.pub of another key that signed it last
+    #[arg(long, value_name = "FILE")]
+    trust: Vec<PathBuf>,
     /// How long hosts accept the manifest
     #[arg(long, value_name = "N", default_value_t = 90)]
     days: u32,
@@ -86,7 +92,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Publish { signing, binary, version, files, percent } => {
             sign(&signing, |directory| directory.publish(&binary, version, files.as_deref(), percent))
         }
-        Command::Rollout { signing, percent, pause, revert } => sign(&signing, |directory| {
+        Command::Rollout { signing, percent, pause, revert, to } => sign(&signing, |directory| {
             ensure!(
                 !directory.manifest.releases.is_empty(),
                 "{} has no release yet; publish one first",
@@ -95,7 +101,10 @@ pub fn run(command: Command) -> Result<()> {
             (directory.manifest.percent, directory.manifest.paused) =
                 (percent.unwrap_or(directory.manifest.percent), pause);
             if revert {
-                directory.revert();
+                let earlier = directory
+                    .revert(to)?
+                    .map_or("what hosts had before any release".into(), |release| release.to_string());
+                say!("Going back to {earlier}, under a new number.")?;
             }
             Ok(())
         }),
@@ -103,7 +112,7 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 fn sign(signing: &Signing, change: impl FnOnce(&mut Directory) -> Result<()>) -> Result<()> {
-    let mut directory = Directory::open(&signing.dir, &signing.key)?;
+    let mut directory = Directory::open(&signing.dir, &signing.key, &signing.trust)?;
     change(&mut directory)?;
     directory.save(signing.days)?;
     let manifest = &directory.manifest;

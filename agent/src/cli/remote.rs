@@ -39,7 +39,7 @@ fn find(which: &Which) -> Result<Option<Client>> {
 
 fn connect(which: &Which) -> Result<Client> {
     let looked = candidates(which)?.first().map(|dir| dir.display().to_string()).unwrap_or_default();
-    find(which)?.with_context(|| format!("no agent is running with its data in {looked}; start it, see why it ended with `journalctl -u 'edge-agent*'`, or give --config"))
+    find(which)?.with_context(|| format!("no agent is running with its data in {looked}; start it, see why it ended with `journalctl -u 'edge-agent*'`, or give --config; a new `data_dir` takes a restart"))
 }
 
 fn show(reply: Reply) -> Result<()> {

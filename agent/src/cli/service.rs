@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::config::places::{self, own_unit};
 use crate::disk;
 use crate::process::user_ids;
-use crate::update::installation::{BASE, BINARY, Installation};
+use crate::update::installation::{BASE, BINARY, Installation, check_only_root_writes};
 
 const UNITS: [&str; 2] =
     [include_str!("../../../conf/edge-agent.service"), include_str!("../../../conf/edge-agent-central.service")];
@@ -56,10 +56,11 @@ pub enum Command {
 enum Step {
     Run(Vec<String>),
     Write(PathBuf, String),
-    /// Checks the configuration with the binary and the rights that the service will have.
-    ValidateAs {
+    /// A check with the rights that the service will have, and what to do if it fails.
+    CheckAs {
         user: String,
         words: Vec<String>,
+        advice: String,
     },
 }
 
@@ -73,27 +74,27 @@ impl fmt::Display for Step {
         match self {
             Step::Run(words) => f.write_str(&joined(words)?),
             Step::Write(path, text) => write!(f, "cat > {} <<'EOF'\n{text}EOF", path.display()),
-            Step::ValidateAs { user, words } => write!(f, "runuser -u {user} -- {}", joined(words)?),
+            Step::CheckAs { user, words, .. } => write!(f, "runuser -u {user} -- {}", joined(words)?),
         }
     }
 }
 
 impl Step {
     fn take(&self) -> Result<()> {
-        let (words, user) = match self {
+        let (words, user, advice) = match self {
             Step::Write(path, text) => {
                 return disk::replace(path, text.as_bytes(), 0o644)
                     .with_context(|| format!("cannot write {}", path.display()));
             }
-            Step::Run(words) => (words, None),
-            Step::ValidateAs { user, words } => (words, Some(user)),
+            Step::Run(words) => (words, None, ""),
+            Step::CheckAs { user, words, advice } => (words, Some(user), advice.as_str()),
         };
         let mut command = process::Command::new(&words[0]);
         if let Some((uid, gid)) = user.and_then(|user| user_ids(user)) {
             command.uid(uid).gid(gid).env_clear().env("HOME", places::SYSTEM_DATA);
         }
         let status = command.args(&words[1..]).status().with_context(|| format!("cannot run {}", words[0]))?;
-        ensure!(status.success(), "this failed: {self}");
+        ensure!(status.success(), "this failed: {self}{advice}");
         Ok(())
     }
 }
@@ -160,10 +161,19 @@ fn install(path: Option<PathBuf>, central: bool, user: &str, print: bool) -> Res
     steps.extend(changed.then(|| command(["install", "-D", &running.to_string_lossy(), binary])));
     steps.extend(config.iter().flat_map(|config| grant(config, user)));
     let words = [binary, "validate", "--config", path].into_iter().chain(central.then_some("--central"));
-    steps.push(Step::ValidateAs { user: user.into(), words: words.map(Into::into).collect() });
+    steps.push(Step::CheckAs { user: user.into(), words: words.map(Into::into).collect(), advice: String::new() });
 
     let (name, installation) = (places::unit(central), config.as_ref().and_then(Config::installation));
-    steps.extend(installation.iter().flat_map(|installation| seed(installation, binary)));
+    if let Some((config, installation)) = config.as_ref().zip(installation.as_ref()) {
+        let above = written_dirs(config).find(|dir| installation.dir.starts_with(dir));
+        ensure!(
+            above.is_none(),
+            "the service cannot write in {}, since root runs updates from below it; choose a directory inside it",
+            above.unwrap_or_default().display()
+        );
+        check_only_root_writes(&installation.dir)?;
+        steps.extend(seed(installation, binary));
+    }
     let started =
         installation.as_ref().map_or(binary.into(), |installation| installation.dir.join("current").join(BINARY));
     let unit = UNITS[usize::from(central)]
@@ -206,6 +216,7 @@ fn update_unit(central: bool, kind: &str) -> String {
 fn start_updates(central: bool, config: &str) -> Vec<Step> {
     let units = UPDATE_UNITS.map(|(kind, unit)| {
         let unit = unit
+            .replace("Paths=/etc/edge-agent", &format!("Paths={}", Path::new(config).with_file_name("").display()))
             .replace("updates/agent", &format!("updates/{}", places::tier(central)))
             .replace("/etc/edge-agent/agent.toml", &format!("{config}{}", if central { " --central" } else { "" }));
         Step::Write(own_unit(&update_unit(central, kind)), unit)
@@ -225,6 +236,11 @@ fn end_updates(central: bool) -> Vec<Step> {
     steps.collect()
 }
 
+fn written_dirs(config: &Config) -> impl Iterator<Item = PathBuf> {
+    let own_data = config.names_data_dir().then(|| config.data_dir().ok()).flatten();
+    config.stores.iter().flat_map(|store| store.directories()).chain(own_data)
+}
+
 /// Lets the user read its key, and makes the directories that it will write in.
 fn grant(config: &Config, user: &str) -> Vec<Step> {
     let (mut steps, group) = (Vec::new(), user_ids(user).map_or(user.to_owned(), |(_, gid)| gid.to_string()));
@@ -232,9 +248,14 @@ fn grant(config: &Config, user: &str) -> Vec<Step> {
         let key = config.tls.key.to_string_lossy();
         steps.extend([command(["chgrp", &group, &key]), command(["chmod", "g+r", &key])]);
     }
-    let own_data = config.names_data_dir().then(|| config.data_dir().ok()).flatten();
-    for dir in config.stores.iter().flat_map(|store| store.directories()).chain(own_data).filter(|dir| !dir.exists()) {
+    for dir in written_dirs(config).filter(|dir| !dir.exists()) {
         steps.push(command(["install", "-d", "-m", "750", "-o", user, "-g", &group, &dir.to_string_lossy()]));
+    }
+    // One that exists may be shared, as /var/log is, so it is not taken over unasked.
+    for dir in written_dirs(config).filter(|dir| dir.exists()).map(|dir| dir.to_string_lossy().into_owned()) {
+        let advice =
+            format!("; the service cannot write there, so name a new directory, or run `chown -R {user}: {dir}`");
+        steps.push(Step::CheckAs { user: user.into(), words: vec!["test".into(), "-w".into(), dir], advice });
     }
     steps
 }

@@ -43,7 +43,11 @@ impl<'a> Document<'a> {
         let (wrong, known) =
             (quoted.next().unwrap_or_default(), Vec::from_iter(quoted.filter(|name| !name.starts_with('@'))));
         let listed = || if known.is_empty() { "remove it".into() } else { format!("use one of {}", known.join(", ")) };
-        let reworded = if message.starts_with("unknown field `") {
+        let reworded = if message.starts_with("unknown field `") && ["data_dir", "include"].contains(&wrong) {
+            format!("`{wrong}` is inside a table here; move it above the first [table]")
+        } else if message.starts_with("missing escaped value") {
+            "a backslash between double quotes is an escape; put a pattern between 'single quotes'".into()
+        } else if message.starts_with("unknown field `") {
             let shared = SOURCE_KEYS.iter().chain(STORE_KEYS).copied().filter(|name| *name != wrong);
             format!(
                 "unknown key `{wrong}`; {}",

@@ -183,6 +183,8 @@ mod tests {
             ),
             ("type = 'stdin'\ncategory = '${EDGE_AGENT_UNSET}'", 5, "EDGE_AGENT_UNSET is not set"),
             ("type = stdin", 4, "quoted"),
+            ("type = 'stdin'\ninclude = 'x'", 5, "above the first [table]"),
+            ("type = \"\\d\"", 4, "single quotes"),
         ] {
             let message = error(source);
             assert!(message.starts_with(&format!("a.toml:{line}:")) && message.contains(advice), "{message}");

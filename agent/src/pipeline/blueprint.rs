@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::event::{Codec, Shared};
 use crate::interceptor::Chain;
 use crate::route::Routes;
+use crate::source::taildir::Globs;
 use crate::source::{self, Deliverable, Processor, central};
 use crate::store;
 
@@ -78,6 +79,9 @@ impl Blueprint {
         for (name, settings) in config.source_names().into_iter().zip(&config.sources) {
             let fragment = Some(settings.origin.file.clone()).filter(|file| *file != config.origin.file);
             let ready = settings.prepare(&config.tls).and_then(|prepared| {
+                if let Some(globs) = &prepared.globs {
+                    settings.origin.blame(check_no_loop(settings, globs, &config, &routes))?;
+                }
                 source(
                     &name,
                     settings.signature(),
@@ -103,5 +107,19 @@ impl Blueprint {
         }
         config.skipped.extend(skipped);
         Ok(Blueprint { config, routes, stores, sources })
+    }
+}
+
+/// A source that reads what it has stored would store it again, until the disk is full.
+fn check_no_loop(source: &source::Settings, globs: &Globs, config: &Config, routes: &Routes) -> Result<()> {
+    let category = source.category();
+    let stores = store::distinct_names(&config.stores).into_iter().zip(&config.stores);
+    let taking = stores.filter(|(name, _)| routes.sends(category.as_bytes(), name));
+    match taking.flat_map(|(_, store)| store.sample_paths(category)).find(|path| globs.covers(path)) {
+        Some(path) => anyhow::bail!(
+            "this source would read its own output, such as {}, for ever; narrow `paths`, or add `exclude`",
+            path.display()
+        ),
+        None => Ok(()),
     }
 }

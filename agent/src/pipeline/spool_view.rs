@@ -11,6 +11,7 @@ use super::{Blueprint, DataDir, DeadLetters, Pipeline};
 use crate::config::Config;
 use crate::route::{Backlog, Router, Routes};
 use crate::source::Intake;
+use crate::store::Buffers;
 
 pub struct SpoolView {
     pub summary: Summary,
@@ -56,21 +57,22 @@ impl SpoolView {
             }
             routes = blueprint.routes;
         }
-        let view = SpoolView::of(&data, router.backlog(), intakes, routes);
+        let mut buffers = Buffers::open(&dir.join("buffers"))?;
+        buffers.load_all(&data.dead)?;
+        let view = SpoolView::of(&data, backlog(&router, &buffers), intakes, routes);
+        buffers.close();
         Ok((data, view))
     }
 }
 
+fn backlog(router: &Router, buffers: &Buffers) -> Vec<Backlog> {
+    let named = |buffer: Backlog| Backlog { store: format!("{}, in its own spool", buffer.store), ..buffer };
+    router.backlog().into_iter().chain(buffers.backlog().into_iter().map(named)).collect()
+}
+
 impl Pipeline {
     pub fn spool_view(&self) -> SpoolView {
-        let mut backlog = self.router.lock().backlog();
-        backlog.extend(
-            self.buffers
-                .lock()
-                .backlog()
-                .into_iter()
-                .map(|buffer| Backlog { store: format!("{}, in its own spool", buffer.store), ..buffer }),
-        );
+        let backlog = backlog(&self.router.lock(), &self.buffers.lock());
         SpoolView::of(&self.data, backlog, self.intakes(), self.routes.clone())
     }
 }

@@ -147,8 +147,12 @@ impl Settings {
     }
 
     /// What all of its events start with.
+    pub fn category(&self) -> &str {
+        self.category.as_deref().unwrap_or("default")
+    }
+
     pub fn shared(&self, host: &str) -> Shared {
-        let category = Attribute::Category(self.category.as_deref().unwrap_or("default").as_bytes());
+        let category = Attribute::Category(self.category().as_bytes());
         let headers = self.headers.iter().map(|(name, value)| Attribute::Header(name.as_bytes(), value.as_bytes()));
         Shared::default().with([category, Attribute::Header(HOST_HEADER, host.as_bytes())].into_iter().chain(headers))
     }

@@ -71,6 +71,7 @@ impl Settings {
     }
 }
 
+const UNLIMITED: Limits = Limits { max_size: u64::MAX, when_full: WhenFull::Pause };
 /// The one route of a buffer's spool.
 const LEG: &str = "store";
 
@@ -210,8 +211,7 @@ impl Buffers {
             self.save()?;
         }
         for (dir, record) in self.records.clone() {
-            let open =
-                self.load(&dir, &record.name, Limits { max_size: u64::MAX, when_full: WhenFull::Pause }, &yard.dead)?;
+            let open = self.load(&dir, &record.name, UNLIMITED, &yard.dead)?;
             if open.claimed {
                 continue;
             }
@@ -237,6 +237,12 @@ impl Buffers {
             );
         }
         Ok(())
+    }
+
+    /// For a look at a stopped agent's buffers.
+    pub fn load_all(&mut self, dead: &Spool) -> Result<()> {
+        let records = self.records.clone();
+        records.iter().try_for_each(|(dir, record)| self.load(dir, &record.name, UNLIMITED, dead).map(drop))
     }
 
     pub fn backlog(&self) -> Vec<Backlog> {

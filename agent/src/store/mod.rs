@@ -155,6 +155,15 @@ impl Settings {
         })
     }
 
+    /// A path like those that each `file` store in it writes for this category.
+    pub fn sample_paths(&self, category: &str) -> Vec<PathBuf> {
+        let paths = self.family().into_iter().filter_map(|store| match &store.kind {
+            Kind::File(file) => Some(store.origin.resolve(file.path.sample(category))),
+            _ => None,
+        });
+        paths.collect()
+    }
+
     /// Where it and the stores below it write.
     pub fn directories(&self) -> Vec<PathBuf> {
         let dirs = self.family().into_iter().filter_map(|store| match &store.kind {

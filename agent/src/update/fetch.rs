@@ -56,7 +56,11 @@ impl Server {
         let (mut download, mut bytes) = (Download::from_url(format!("{}/{name}", self.url)), Vec::new());
         download.timeout(deadline).max_download_size(most);
         self.ca.iter().for_each(|pem| _ = download.add_root_certificate(Certificate::from_pem(pem.clone())));
-        download.download_to(&mut bytes).with_context(|| format!("cannot download {name}"))?;
+        // The address may begin with a password.
+        let server = self.url.rsplit('@').next().unwrap_or_default();
+        download
+            .download_to(&mut bytes)
+            .map_err(|error| anyhow::anyhow!("cannot download {server}/{name}, of at most {most} bytes: {error}"))?;
         Ok(bytes)
     }
 

@@ -117,6 +117,11 @@ impl Installation {
         Ok(matches(BINARY, binary_of(release)?) && matches("files.tar.gz", release.files.as_ref()))
     }
 
+    pub fn has(&self, release: &Release) -> bool {
+        let mut versions = self.dir.join("versions").read_dir().into_iter().flatten().flatten();
+        versions.any(|entry| self.holds(&entry.file_name().to_string_lossy(), release).unwrap_or(false))
+    }
+
     /// Writes a version that nothing uses yet, and returns its name.
     pub fn stage(&self, release: &Release, contents: &Contents) -> Result<String> {
         let name = format!("{}-{:08x}", release.id, crate::process::random() as u32);
@@ -178,14 +183,17 @@ impl Installation {
 
 /// Durably makes `path` a copy of `source`, with its owner and rights, or removes it.
 pub fn place(path: &Path, source: Option<&Path>) -> Result<()> {
+    let contents = |path: &Path| fs::read(path).ok().zip(path.metadata().ok().map(|found| (found.mode(), found.gid())));
     let write = || match source {
+        None if path.symlink_metadata().is_err() => Ok(()),
+        Some(source) if contents(path).is_some_and(|there| Some(there) == contents(source)) => Ok(()),
         Some(source) => {
             let found = source.metadata()?;
             fs::create_dir_all(path.with_file_name(""))?;
             disk::replace(path, &fs::read(source)?, found.mode() & 0o755)?;
             std::os::unix::fs::chown(path, Some(found.uid()), Some(found.gid()))
         }
-        None => disk::existing(fs::remove_file(path).and_then(|()| disk::sync_parent(path))).map(drop),
+        None => fs::remove_file(path).and_then(|()| disk::sync_parent(path)),
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -27,6 +27,8 @@ pub struct Manifest {
     pub releases: Vec<Release>,
     /// What the hosts outside the rollout run: the last release that reached all of them.
     pub stable: Option<u64>,
+    /// The last release that was sent to all hosts, which may be the newest.
+    pub complete: Option<u64>,
     pub percent: u8,
     pub paused: bool,
 }
@@ -74,13 +76,8 @@ impl Manifest {
         let message = format!("{PURPOSE}{signed}");
         let trusted =
             keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(message.as_bytes(), &signature).is_ok());
-        ensure!(trusted, "the manifest was altered, or is not signed by any of `public_keys`");
+        ensure!(trusted, "the manifest was altered, or is not signed by a trusted key");
         read(signed)
-    }
-
-    /// For the publisher, who signs anew what is in their own directory.
-    pub fn trust(bytes: &[u8]) -> Result<Manifest> {
-        read(split(bytes)?.0)
     }
 
     pub fn release(&self, id: Option<u64>) -> Option<&Release> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::signature::Ed25519KeyPair;
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 
 use super::manifest::{self, Artifact, Manifest, Release};
 use super::{archive, own_target, service, target_of};
@@ -21,7 +21,8 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn open(path: &Path, key: &Path) -> Result<Directory> {
+    /// `trusted` are the public keys of others who may have signed it last.
+    pub fn open(path: &Path, key: &Path, trusted: &[PathBuf]) -> Result<Directory> {
         let key = (key, manifest::private_key(key)?);
         std::fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
         ensure!(
@@ -29,8 +30,18 @@ impl Directory {
             "the private key is in the directory that is served; move it out"
         );
         let (lock, file) = (disk::lock_dir(path)?, path.join(manifest::FILE_NAME));
-        let manifest = disk::existing(std::fs::read(&file))?.map(|bytes| Manifest::trust(&bytes)).transpose();
-        let manifest = manifest.with_context(|| format!("cannot read {}", file.display()))?.unwrap_or_default();
+        // Whoever can write in the directory must not get their changes signed.
+        let mut keys = trusted.iter().map(|path| manifest::public_key(path)).collect::<Result<Vec<_>>>()?;
+        keys.push(key.1.public_key().as_ref().to_vec());
+        let manifest = disk::existing(std::fs::read(&file))?.map(|bytes| Manifest::verify(&bytes, &keys)).transpose();
+        let manifest = manifest
+            .with_context(|| {
+                format!(
+                    "cannot sign {} again (if another key signed it, give its release.pub with --trust)",
+                    file.display()
+                )
+            })?
+            .unwrap_or_default();
         Ok(Directory { path: path.to_owned(), key: key.1, manifest, _lock: lock })
     }
 
@@ -60,14 +71,9 @@ impl Directory {
             let target = target_of(&bytes).unwrap_or_else(own_target);
             if target == own_target() && release.version.is_none() {
                 let said = service::version_of(&std::path::absolute(path)?, None);
-                release.version = said
-                    .inspect_err(|error| {
-                        tracing::warn!(
-                            "{} does not say its version, so hosts will refuse it: {error:#}",
-                            path.display()
-                        )
-                    })
-                    .ok();
+                release.version = Some(said.with_context(|| {
+                    format!("{} does not say its version; is it edge-agent, and executable?", path.display())
+                })?);
             }
             ensure!(
                 release.binaries.insert(target.clone(), self.store(&bytes)?).is_none(),
@@ -77,16 +83,18 @@ impl Directory {
         if let Some(dir) = files {
             release.files = Some(self.store(&archive::pack(dir)?)?);
         }
-        if self.manifest.percent == 100 && !self.manifest.paused {
-            self.manifest.stable = self.manifest.releases.last().map(|release| release.id);
-        }
+        self.manifest.stable = self.manifest.complete;
         self.push(release, percent);
         Ok(())
     }
 
-    /// Publishes the stable release again, to every host.
-    pub fn revert(&mut self) {
-        self.push(self.manifest.release(self.manifest.stable).cloned().unwrap_or_default(), 100);
+    /// Publishes an earlier release again, to every host; by default the stable one.
+    pub fn revert(&mut self, to: Option<u64>) -> Result<Option<Release>> {
+        let earlier = self.manifest.release(to.or(self.manifest.stable)).cloned();
+        let known = Vec::from_iter(self.manifest.releases.iter().map(Release::to_string)).join(", ");
+        ensure!(earlier.is_some() || to.is_none(), "there is no such release, only {known}");
+        self.push(earlier.clone().unwrap_or_default(), 100);
+        Ok(earlier)
     }
 
     fn push(&mut self, release: Release, percent: u8) {
@@ -97,6 +105,9 @@ impl Directory {
 
     pub fn save(&mut self, days: u32) -> Result<()> {
         let manifest = &mut self.manifest;
+        if manifest.percent == 100 && !manifest.paused {
+            manifest.complete = manifest.releases.last().map(|release| release.id);
+        }
         let oldest = manifest.releases.iter().rev().take(RELEASES_KEPT).map(|release| release.id).min();
         let oldest =
             oldest.with_context(|| format!("{} has no release yet; publish one first", self.path.display()))?;

@@ -40,6 +40,15 @@ impl Service {
             .with_context(|| format!("{} runs as {name}, and there is no such user", self.unit))
     }
 
+    /// Runs a binary as the service's user, with the variables that its configuration may name.
+    /// The service can change those, so they are never for a process of root's.
+    pub fn run_as_user(&self, command: &mut Command) -> Result<String> {
+        let variables = std::fs::read(format!("/proc/{}/environ", self.main_pid()?)).unwrap_or_default();
+        let variables = String::from_utf8_lossy(&variables);
+        command.envs(variables.split('\0').filter_map(|variable| variable.split_once('=')));
+        run(command.env_remove("NOTIFY_SOCKET"), Some(self.user()?))
+    }
+
     /// An operator who stopped it does not want it started.
     pub fn is_stopped(&self) -> Result<bool> {
         Ok(self.property("ActiveState")? == "inactive")
@@ -62,8 +71,14 @@ impl Service {
     /// Whether it reaches its collectors does not matter.
     pub fn await_health(&self, old: u64, version: &str, probation: Duration) -> Result<()> {
         let (began, mut seen, mut healthy_since) = (Instant::now(), None, None::<Instant>);
+        let mut allowed = PATIENCE;
         loop {
-            let pid = Some(self.main_pid()?).filter(|pid| ![0, old].contains(pid));
+            let main_pid = self.main_pid()?;
+            if main_pid == old && old != 0 {
+                // The time that the old process takes to stop is not the new one's fault.
+                allowed = (began.elapsed() + PATIENCE).min(2 * PATIENCE);
+            }
+            let pid = Some(main_pid).filter(|pid| ![0, old].contains(pid));
             seen = seen.or(pid);
             let crashed = self.property("SubState")? == "auto-restart" && seen.is_none() && !probation.is_zero();
             ensure!((pid == seen && !crashed) || probation.is_zero(), "it ended ({})", self.last_words(began));
@@ -76,7 +91,7 @@ impl Service {
                 }
                 (None, Some(_)) if pid == Some(self.main_pid()?) => bail!("it stopped answering"),
                 (None, _) => ensure!(
-                    began.elapsed() < PATIENCE || pid.is_some_and(|pid| is_compiling(pid, began)),
+                    began.elapsed() < allowed || pid.is_some_and(|pid| is_compiling(pid, began)),
                     "it did not come up within {PATIENCE:?} ({})",
                     self.last_words(began)
                 ),
@@ -111,7 +126,7 @@ pub fn version_of(binary: &Path, user: Option<(u32, u32)>) -> Result<String> {
 }
 
 /// Runs a command under a deadline, and returns what it printed.
-pub fn run(command: &mut Command, user: Option<(u32, u32)>) -> Result<String> {
+fn run(command: &mut Command, user: Option<(u32, u32)>) -> Result<String> {
     let (mut output, began) = (tempfile::tempfile()?, Instant::now());
     if let Some((uid, gid)) = user {
         command.uid(uid).gid(gid).current_dir("/");

@@ -63,7 +63,10 @@ impl Updater {
                 format!("Nothing to install: {release} failed here before: {cause}")
             }
             Some(release) => {
-                server.contents(&release).map(|_| format!("Would install {release}, which is verified."))?
+                if !self.installation.has(&release) {
+                    server.contents(&release)?;
+                }
+                format!("Would install {release}, which is verified.")
             }
             None => nothing_to_do(remark),
         })
@@ -140,16 +143,25 @@ impl Updater {
         drop(contents);
 
         let from = self.installation.linked("current")?;
-        let (changes, user) = (self.installation.changes(&from, &name)?, self.service.user()?);
+        let changes = self.installation.changes(&from, &name)?;
         changes
             .keys()
             .try_for_each(|path| installation::check_only_root_writes(&self.outline.origin.dir().join(path)))?;
         let view = self.installation.version(&name).join("preview");
         installation::preview(&view, &self.outline.origin.dir(), &changes)?;
-        let version = match self.rehearse(release, &name, (!changes.is_empty()).then_some(&view), user) {
+        let live = std::path::absolute(&self.outline.origin.file)?;
+        let config = if changes.is_empty() { live.clone() } else { view.join(live.file_name().unwrap_or_default()) };
+        let version = match self.rehearse(release, &name, &config) {
             Ok(version) => version,
-            Err(error) => return self.condemn(release, &error),
+            Err(error) => {
+                let own_fault = self.ask(&from, &["validate"], &live);
+                own_fault.with_context(|| format!("{release} waits, since this host's own configuration is wrong"))?;
+                return self.condemn(release, &error);
+            }
         };
+        // An outage of the server looks the same, so this is no verdict.
+        let reachable = self.ask(&name, &["update", "--check"], &config);
+        reachable.with_context(|| format!("{release} waits, since this host could not be updated after it"))?;
         std::fs::remove_dir_all(view)?;
         tracing::info!("{release} accepts the configuration");
 
@@ -188,28 +200,15 @@ impl Updater {
 
     /// Has the new binary, as the service's user, say its version and check what it will be run
     /// with. That also compiles its plugins, which keeps the restart short.
-    fn rehearse(&self, release: &Release, name: &str, view: Option<&PathBuf>, user: (u32, u32)) -> Result<String> {
+    fn rehearse(&self, release: &Release, name: &str, config: &Path) -> Result<String> {
         let binary = self.installation.version(name).join(BINARY);
-        let version = service::version_of(&binary, Some(user)).context("its binary does not run")?;
+        let version = service::version_of(&binary, Some(self.service.user()?)).context("its binary does not run")?;
         ensure!(
             release.version.as_ref().is_none_or(|promised| *promised == version),
             "its binary is version {version}"
         );
-        let live = std::path::absolute(&self.outline.origin.file)?;
-        let config = view.map_or(live.clone(), |view| view.join(live.file_name().unwrap_or_default()));
-        let mut validate = Command::new(binary);
-        validate.args(["validate", "--config"]).arg(&config).args(self.outline.central.then_some("--central"));
-        let checked = service::run(
-            validate.env("STATE_DIRECTORY", Path::new(places::SYSTEM_DATA).join(places::tier(self.outline.central))),
-            Some(user),
-        );
-        let in_place = |error: anyhow::Error| {
-            view.iter().fold(format!("{error:#}"), |text, view| {
-                text.replace(&*view.to_string_lossy(), &self.outline.origin.dir().to_string_lossy())
-            })
-        };
-        checked.map_err(|error| anyhow::anyhow!("it does not accept the configuration: {}", in_place(error)))?;
-        let next = Outline::read(&config, self.outline.central)?;
+        self.ask(name, &["validate"], config).context("it does not accept the configuration")?;
+        let next = Outline::read(config, self.outline.central)?;
         ensure!(
             next.central == self.outline.central && next.named_data_dir == self.outline.named_data_dir,
             "its configuration changes the tier or `data_dir`"
@@ -218,11 +217,21 @@ impl Updater {
         Ok(version)
     }
 
+    /// Runs a command of a version. An error names a preview's files by where they will be.
+    fn ask(&self, name: &str, words: &[&str], config: &Path) -> Result<String> {
+        let mut command = Command::new(self.installation.version(name).join(BINARY));
+        command.args(words).arg("--config").arg(config).args(self.outline.central.then_some("--central"));
+        command.env("STATE_DIRECTORY", Path::new(places::SYSTEM_DATA).join(places::tier(self.outline.central)));
+        let (view, dir) = (self.installation.version(name).join("preview"), self.outline.origin.dir());
+        let in_place = |text: String| text.replace(&*view.to_string_lossy(), &dir.to_string_lossy());
+        self.service.run_as_user(&mut command).map_err(|error| anyhow::anyhow!(in_place(format!("{error:#}"))))
+    }
+
+    /// The link goes first, since it takes no space and so works on a full disk.
     fn switch(&self, name: &str, files: impl IntoIterator<Item = (PathBuf, Option<PathBuf>)>) -> Result<()> {
-        files.into_iter().try_for_each(|(path, source)| {
-            installation::place(&self.outline.origin.dir().join(path), source.as_deref())
-        })?;
-        self.installation.link("current", name)
+        self.installation.link("current", name)?;
+        let dir = self.outline.origin.dir();
+        files.into_iter().try_for_each(|(path, source)| installation::place(&dir.join(path), source.as_deref()))
     }
 
     fn condemn(&mut self, release: &Release, error: &anyhow::Error) -> Result<()> {
@@ -239,9 +248,10 @@ impl Updater {
         let Some(Intent { from, paths, .. }) = self.state.intent.clone() else { return Ok(()) };
         let backup =
             |path: &PathBuf| Some(self.installation.dir.join("backup").join(path)).filter(|saved| saved.exists());
-        self.switch(&from, paths.iter().map(|path| (path.clone(), backup(path))))?;
+        let switched = self.switch(&from, paths.iter().map(|path| (path.clone(), backup(path))));
         let old = self.service.main_pid()?;
         self.service.restart(true)?;
+        switched?;
         self.state.intent = None;
         self.installation.save(&self.state)?;
         let version = service::version_of(&self.installation.version(&from).join(BINARY), None)?;

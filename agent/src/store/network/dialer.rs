@@ -91,5 +91,7 @@ async fn connect(addresses: &[SocketAddr]) -> Result<TcpStream> {
         })
     });
     let connected = select_ok(attempts).await.map(|(socket, _)| socket);
-    connected.map_err(|error| anyhow!("cannot connect: {error}; events wait in the spool until it is back"))
+    connected.map_err(|error| {
+        anyhow!("cannot connect: {error}; until it is back, events go to a standby or wait in the spool")
+    })
 }
