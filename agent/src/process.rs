@@ -154,6 +154,18 @@ pub fn tune() {
     }
 }
 
+/// Unmaps the binary's code, of which starting touched far more than running will. What is needed
+/// comes back from the page cache, and the kernel is free to evict the rest.
+pub fn release_start_up_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: the linker puts only read-only parts of the file between these, so they come back the same.
+    unsafe { libc::madvise(start.cast_mut().cast(), (end.addr() - start.addr()) & !0xffff, libc::MADV_DONTNEED) };
+}
+
 /// Gives freed memory back to the system, after much of it was freed.
 pub fn return_memory() {
     #[cfg(target_env = "gnu")]

@@ -309,7 +309,8 @@ def test_journald_resumes_at_its_cursor(rig):
     (rig.dir / "journal").mkdir()
 
     def log(start, stop):
-        stamp = "__REALTIME_TIMESTAMP={}\n__MONOTONIC_TIMESTAMP={}\n_BOOT_ID=" + "a" * 32
+        """Each call is another boot."""
+        stamp = "__REALTIME_TIMESTAMP={}\n__MONOTONIC_TIMESTAMP={}\n_BOOT_ID=" + f"{start + 1:032x}"
         entries = [
             stamp.format(1_700_000_000_000_000 + n, n + 1) + f"\n_SYSTEMD_UNIT={'ab'[n % 2]}.service\nMESSAGE={n}\n\n"
             for n in range(start, stop)
@@ -317,7 +318,8 @@ def test_journald_resumes_at_its_cursor(rig):
         remote = ["/lib/systemd/systemd-journal-remote", "--output", rig.dir / "journal/test.journal", "-"]
         subprocess.run(remote, input="".join(entries), text=True, check=True, capture_output=True)
 
-    log(0, 100)
+    log(0, 50)
+    log(50, 100)
     agent = rig.agent({"type": "journald", "dir": "../journal", "units": ["a.service"]}, JSON).start()
     agent.wait_for_lines(50)
     log(100, 200)

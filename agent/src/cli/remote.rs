@@ -85,7 +85,7 @@ pub fn spool(which: &Which, command: letters::Command) -> Result<()> {
             unsafe { libc::setgroups(0, std::ptr::null()) == 0 && libc::setgid(group) == 0 && libc::setuid(user) == 0 };
         ensure!(dropped, "cannot become user {user}, who owns {}", dir.display());
     }
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?.block_on(async {
         let (data, view) = SpoolView::offline(&dir, config, matches!(command, letters::Command::Replay))?;
         let outcome = letters::run(command, view, &mut Terminal).await;
         data.close();

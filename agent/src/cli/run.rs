@@ -87,6 +87,7 @@ async fn serve(config: Config, arguments: &Arguments, ends_with_input: bool, mut
         (config.data_dir()?, arguments.flags.is_bare_central(&arguments.which).then(|| setup::directions(&config)));
     let Arguments { flags, which, .. } = arguments.clone();
     let agent = Agent::start(config, Box::new(move || flags.config(&which))).await?;
+    crate::process::release_start_up_code();
     tracing::info!("edge-agent {} is running as {role}, with its data in {}", version(), data_dir.display());
     if let Some(directions) = directions {
         let _ = say!("{}", directions?);

@@ -97,7 +97,12 @@ impl Settings {
             post.crew.spawn(async move {
                 let (crew, mut backoff) = (follower.funnel.crew.clone(), Backoff::new(Duration::from_secs(30)));
                 loop {
-                    let failure = follower.run(post.once.is_none()).await.filter(|_| !crew.is_stopping());
+                    // Some versions follow only this boot whatever they are told, so the backlog is read first.
+                    let mut failure = follower.run(false).await;
+                    if failure.is_none() && post.once.is_none() && !crew.is_stopping() {
+                        failure = follower.run(true).await;
+                    }
+                    let failure = failure.filter(|_| !crew.is_stopping());
                     failure.iter().for_each(|failure| follower.problem.raise(failure));
                     if let Some(progress) = &post.once {
                         return failure.into_iter().for_each(|_| progress.fail());
@@ -128,7 +133,8 @@ impl Follower {
         let mut command = Command::new("journalctl");
         command
             .args(["--output=export", FIELDS, "--all", "--no-pager", "--no-tail"])
-            .args(follow.then_some("--follow"));
+            // Alone, --follow means one boot, which in a container or with `dir` may be the wrong one.
+            .args(if follow { &["--follow", "--boot=all"][..] } else { &[] });
         // Not --after-cursor, which skips an entry if the cursor's own is filtered out or gone.
         command.arg(match &self.place {
             Place::Since(micros) => format!("--since=@{}.{:06}", micros / 1_000_000, micros % 1_000_000),

@@ -318,10 +318,10 @@ fn rescue(stream: &Stream, survey: &mut Survey) -> io::Result<Verdict> {
     let live = survey.named(&stream.name).cloned();
     for (index, trail) in stream.trails.iter().enumerate().filter(|(_, trail)| trail.presence != Presence::Present) {
         if let Some(successor) = survey.find_content(trail, live.as_ref(), &rotated)? {
-            // Of a live file that is not begun, the archive's name tells better where it belongs.
+            // Of the newest file, if it is not begun, the archive's name tells better where it belongs.
             let is_news = stream.trails.iter().all(|other| successor.found.stamp.modified >= other.progress.live_until);
             if trail.presence == Presence::Deleted
-                && !trail.progress.retired
+                && index + 1 == stream.trails.len()
                 && trail.progress.print.offset() == 0
                 && successor.found.is_packed()
                 && is_news
