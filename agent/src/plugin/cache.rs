@@ -70,6 +70,9 @@ fn compile(wasm: &[u8], key: &str, dir: &Path) -> Result<PathBuf> {
         ended.status
     );
     let path = dir.join(name_for(key, staged.path())?);
+    staged.as_file().sync_data()?;
+    // Most of an interpreter never runs, and need not stay in memory.
+    crate::disk::uncache(staged.as_file(), 0..u32::MAX.into());
     staged.persist(&path)?;
 
     let mut kept = Vec::from_iter(

@@ -434,6 +434,22 @@ fn an_ignored_old_file_is_read_from_its_end_when_it_grows() {
 }
 
 #[test]
+fn an_empty_file_that_is_filled_and_emptied_between_two_looks_leaves_its_copy() {
+    let mut rig = Rig::new("paths = 'app.log'");
+    rig.append("app.log", "");
+    rig.scan();
+    std::thread::sleep(Duration::from_millis(10));
+    rig.write("app.log", 5);
+    rig.copytruncate("app.log", "app.log.1");
+    let streams = rig.tailer.as_mut().unwrap().streams.values_mut();
+    streams.flat_map(|stream| &mut stream.trails).for_each(|trail| trail.progress.unread = true);
+    let name = rig.path("app.log").into();
+    rig.tailer.as_mut().unwrap().enqueue(name);
+    rig.read(4096);
+    rig.assert_all_once();
+}
+
+#[test]
 fn a_busy_file_takes_turns_with_a_quiet_one() {
     let mut rig = Rig::new("paths = '*.log'");
     rig.write("app.log", 10_000);

@@ -238,7 +238,9 @@ impl Trail {
         let (found, offset) = (content.file.metadata()?, print.offset());
         let back = offset.min(WINDOW as u64) as usize;
         let mut buffer = content.read(offset - back as u64, back + size)?;
-        if print.known() == 0 && !*retired && found.nlink() > 0 && buffer.iter().take(WINDOW).any(|byte| *byte != 0) {
+        let touched =
+            buffer.iter().take(WINDOW).any(|byte| *byte != 0) || (buffer.is_empty() && *stamp != (&found).into());
+        if print.known() == 0 && !*retired && found.nlink() > 0 && touched {
             // An empty file shows no sign of having been copied and truncated; only a scan does.
             self.presence = Presence::Missing;
             return nothing;
