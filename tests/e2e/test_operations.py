@@ -156,6 +156,7 @@ def test_missing_logs_are_explained_from_the_collector_and_then_on_the_host(rig)
     )
     assert time.time() - 30 < host["complete_until"] <= time.time() < host["certificate_expires"]
 
+    wait_for(lambda: list((collector.dir / "state").glob("hosts.json")))
     proxy.close()
     append(rig.input, numbered(0, 300_000))
     collector.kill()

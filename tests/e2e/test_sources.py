@@ -216,9 +216,10 @@ def test_netcat_with_real_nc(rig):
     port = free_port()
     places = [port, f"udp:{port}", "unix:lines.sock"]
     agent = rig.agent([{"type": "netcat", "listen": place} for place in places]).start()
-    for words in (["-N", "127.0.0.1", str(port)], ["-u", "-w1", "127.0.0.1", str(port)], ["-N", "-U", "lines.sock"]):
+    clients = [["-N", "127.0.0.1", str(port)], ["-u", "-w1", "127.0.0.1", str(port)], ["-N", "-U", "lines.sock"]]
+    for count, words in enumerate(clients, 1):
         subprocess.run(["nc", *words], input=b"a\r\n\nb", cwd=agent.dir, check=True, timeout=10)
-    agent.expect(b"a\n\nb\n" * 3)
+        agent.expect(b"a\n\nb\n" * count)
 
 
 def test_what_netcat_acknowledged_survives_a_kill(rig):

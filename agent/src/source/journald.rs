@@ -57,6 +57,16 @@ impl Settings {
         .join(":")
     }
 
+    /// `matches`, held to this machine, since --merge also opens the journals received from others.
+    fn terms(&self) -> Vec<String> {
+        let machine =
+            std::fs::read_to_string("/etc/machine-id").ok().filter(|id| self.dir.is_none() && id.trim().len() == 32);
+        let own = machine.map(|id| format!("_MACHINE_ID={}", id.trim()));
+        let alternatives =
+            self.matches.split(|term| term == "+").map(|terms| Vec::from_iter(terms.iter().chain(&own).cloned()));
+        Vec::from_iter(alternatives).join(&"+".to_owned())
+    }
+
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
         ensure!(
             self.matches.iter().all(|term| term == "+" || term.contains('=')),
@@ -97,12 +107,7 @@ impl Settings {
             post.crew.spawn(async move {
                 let (crew, mut backoff) = (follower.funnel.crew.clone(), Backoff::new(Duration::from_secs(30)));
                 loop {
-                    // Some versions follow only this boot whatever they are told, so the backlog is read first.
-                    let mut failure = follower.run(false).await;
-                    if failure.is_none() && post.once.is_none() && !crew.is_stopping() {
-                        failure = follower.run(true).await;
-                    }
-                    let failure = failure.filter(|_| !crew.is_stopping());
+                    let failure = follower.run(post.once.is_none()).await.filter(|_| !crew.is_stopping());
                     failure.iter().for_each(|failure| follower.problem.raise(failure));
                     if let Some(progress) = &post.once {
                         return failure.into_iter().for_each(|_| progress.fail());
@@ -133,8 +138,9 @@ impl Follower {
         let mut command = Command::new("journalctl");
         command
             .args(["--output=export", FIELDS, "--all", "--no-pager", "--no-tail"])
-            // Alone, --follow means one boot, which in a container or with `dir` may be the wrong one.
-            .args(if follow { &["--follow", "--boot=all"][..] } else { &[] });
+            .args(follow.then_some("--follow"));
+        // Alone, --follow skips all but one boot. Some versions take the first cure, and some the second.
+        command.args(["--boot=all", "--merge"]);
         // Not --after-cursor, which skips an entry if the cursor's own is filtered out or gone.
         command.arg(match &self.place {
             Place::Since(micros) => format!("--since=@{}.{:06}", micros / 1_000_000, micros % 1_000_000),
@@ -144,7 +150,7 @@ impl Follower {
         command
             .args(self.settings.units.iter().map(|unit| format!("--unit={unit}")))
             .arg("--")
-            .args(self.settings.matches.iter());
+            .args(self.settings.terms());
         match Group::spawn(command, &self.subject).await {
             Ok((mut group, stdout)) => {
                 let crew = self.funnel.crew.clone();
