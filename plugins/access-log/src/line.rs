@@ -22,7 +22,9 @@ fn quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
 #[inline]
 fn status_after_request(rest: &[u8]) -> Option<u16> {
     match rest {
-        [b' ', a @ b'1'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', after @ ..] if matches!(after, [] | [b' ', ..]) => {
+        [b' ', a @ b'1'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', after @ ..]
+            if after.first().is_none_or(|next| *next == b' ') =>
+        {
             Some([a, b, c].into_iter().fold(0, |number, digit| number * 10 + u16::from(digit - b'0')))
         }
         _ => None,

@@ -58,7 +58,6 @@ pub fn count(name: &'static str, amount: u64) {
 macro_rules! interceptor {
     ($function:path) => {
         const _: () = {
-            #[allow(dead_code)]
             struct Plugin;
             impl $crate::glue::interceptor::Guest for Plugin {
                 fn configure(config: String) -> ::std::result::Result<(), String> {
@@ -68,6 +67,8 @@ macro_rules! interceptor {
                     $crate::glue::with_state(|state| $crate::glue::process($function, state, &batch))
                 }
             }
+            // Nothing exports it in a native build, where it would count as dead code.
+            _ = (Plugin, <Plugin as $crate::glue::interceptor::Guest>::process);
             #[cfg(target_family = "wasm")]
     $crate::glue::interceptor::export_interceptor!(Plugin with_types_in $crate::glue::interceptor);
         };
@@ -80,7 +81,6 @@ macro_rules! interceptor {
 macro_rules! bucketer {
     ($function:path) => {
         const _: () = {
-            #[allow(dead_code)]
             struct Plugin;
             impl $crate::glue::bucketer::Guest for Plugin {
                 fn configure(config: String) -> ::std::result::Result<(), String> {
@@ -90,6 +90,8 @@ macro_rules! bucketer {
                     $crate::glue::with_state(|state| $crate::glue::assign($function, state, &batch, buckets))
                 }
             }
+            // Nothing exports it in a native build, where it would count as dead code.
+            _ = (Plugin, <Plugin as $crate::glue::bucketer::Guest>::assign);
             #[cfg(target_family = "wasm")]
     $crate::glue::bucketer::export_bucketer!(Plugin with_types_in $crate::glue::bucketer);
         };
