@@ -149,10 +149,16 @@ impl Tailer {
             verdict.horizon = rotated.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
             let wanted = |found: &Found| found.is_packed() || !self.rules.globs.excludes(&found.location);
             let in_use = rotated.iter().any(|(found, convincing)| !convincing && known.contains(&found.location));
+            let is_unbegun = |found: &Found| {
+                stream
+                    .trails
+                    .iter()
+                    .any(|trail| trail.progress.inode == found.inode && trail.progress.print.known() == 0)
+            };
             let unseen = rotated.into_iter().filter(|(found, convincing)| {
                 (*convincing || in_use)
                     && wanted(found)
-                    && found.stamp.modified >= since
+                    && (found.stamp.modified >= since || is_unbegun(found))
                     && !matched.contains(&found.inode)
             });
             files.extend(unseen.map(|(found, _)| Found { name: stream.name.clone(), ..found }));
@@ -236,7 +242,9 @@ impl Tailer {
         self.by_location.clear();
         let mut waiting = Vec::new();
         self.streams.retain(|name, stream| {
-            let written = stream.trails.iter().map(|trail| trail.progress.stamp.modified + 1).max().unwrap_or(0);
+            // A write sets the time before the size, so an empty file's time may be that of lines to come.
+            let stamps = stream.trails.iter().map(|trail| trail.progress.stamp).filter(|stamp| stamp.size > 0);
+            let written = stamps.map(|stamp| stamp.modified + 1).max().unwrap_or(0);
             stream.trails.retain_mut(|trail| {
                 let progress = &mut trail.progress;
                 if trail.presence == Presence::Present && !progress.retired {

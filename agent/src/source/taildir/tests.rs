@@ -450,6 +450,21 @@ fn an_empty_file_that_is_filled_and_emptied_between_two_looks_leaves_its_copy() 
 }
 
 #[test]
+fn a_file_that_is_seen_in_the_middle_of_its_first_write_is_read_after_its_rotation() {
+    let mut rig = Rig::new("paths = 'app.log'");
+    rig.append("app.log", "");
+    let file = File::open(rig.path("app.log")).unwrap();
+    let began = file.metadata().unwrap().modified().unwrap();
+    std::thread::sleep(Duration::from_millis(10));
+    rig.drain();
+    rig.write("app.log", 5);
+    file.set_modified(began).unwrap();
+    rig.rename("app.log", "app.log.1");
+    rig.write("app.log", 5);
+    rig.assert_all_once();
+}
+
+#[test]
 fn a_busy_file_takes_turns_with_a_quiet_one() {
     let mut rig = Rig::new("paths = '*.log'");
     rig.write("app.log", 10_000);
