@@ -37,35 +37,34 @@ def wait_for_size(path: Path, size: int) -> None:
         time.sleep(0.001)
 
 
-def flood(run: Run, name: str, agent: Process, meanwhile: Callable[[], object] = lambda: None) -> float:
-    """The CPU seconds that the large log costs a running agent."""
+def flood(run: Run, name: str, agent: Process, as_new_file: bool = False) -> float:
+    """The CPU seconds that the large log costs a running agent, appended to a known file or moved in."""
     before, size = agent.cpu(), size_of(run.dir / f"{name}.out") + size_of(run.input)
-    (run.dir / f"{name}.in/busy-{size}.log").write_bytes(b"")
-    shutil.copy(run.input, run.dir / "staged")
-    os.sync()
-    os.rename(run.dir / "staged", run.dir / f"{name}.in/busy-{size}.log")
-    while size_of(run.dir / f"{name}.out") < size:
-        meanwhile()
-        wait_for(lambda: agent.child.poll() is None, "a live agent", 0)
-        time.sleep(0.05)
+    if as_new_file:
+        shutil.copy(run.input, run.dir / "staged")
+        os.sync()
+        os.rename(run.dir / "staged", run.dir / f"{name}.in/busy-{size}.log")
+    else:
+        with run.input.open("rb") as log, (run.dir / f"{name}.in/0.log").open("ab") as busy:
+            shutil.copyfileobj(log, busy, 1 << 20)
+    wait_for_size(run.dir / f"{name}.out", size)
     time.sleep(0.3)
     return agent.cpu() - before
 
 
 def neighbours(run: Run) -> Iterator[str]:
-    agents, costs = {}, {"alone": list[float](), "crowded": []}
+    agents = {}
     for name, count in [("alone", 1), ("crowded", 10_000)]:
         size = make_idle_files(run, name, count)
         agents[name] = run.start(tailing(run, name), descriptors=1024)
         wait_for_size(run.dir / f"{name}.out", size)
-    for _ in range(7):
-        for name, agent in agents.items():
-            costs[name].append(flood(run, name, agent))
-    alone, crowded = map(statistics.median, costs.values())
-    yield (
-        "a busy file beside 10,000 idle ones, 1,024 descriptors: "
-        f"{alone / crowded:.0%} of its speed alone ({crowded:.2f} and {alone:.2f} CPU s)"
-    )
+    for kind in ["known", "new"]:
+        turns = [[flood(run, name, agent, kind == "new") for name, agent in agents.items()] for _ in range(7)]
+        alone, crowded = map(statistics.median, zip(*turns, strict=True))
+        yield (
+            f"a busy {kind} file beside 10,000 idle ones, 1,024 descriptors: "
+            f"{alone / crowded:.0%} of its speed alone ({crowded:.2f} and {alone:.2f} CPU s)"
+        )
 
 
 def time_to_first_line(run: Run, name: str, command: list[str]) -> float:
