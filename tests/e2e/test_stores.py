@@ -322,7 +322,7 @@ def test_a_hundred_thousand_categories_under_256_descriptors(rig):
     append(rig.input, "".join(f"c{number}|\n" for number in range(count)))
     rig.agent(tail(interceptors=BY_LINE), network(collector)).once()
     wait_for(lambda: collector.status()["events"]["delivered"] == count, timeout=count / 300)
-    assert collector.proc("VmHWM") < 128 << 10 and collector.proc("Threads") <= threads + 4
+    assert collector.proc("VmHWM") < (128 << 10) * count / 100_000 and collector.proc("Threads") <= threads + 4
     entries = list(os.scandir(collector.dir / "out"))
     assert len(entries) == count
     assert all(Path(entry).read_text() == entry.name.removesuffix("_000000") + "|\n" for entry in entries)
