@@ -26,9 +26,7 @@ fn candidates(which: &Which) -> Result<Vec<PathBuf>> {
         let configured = places::config_candidates(central)
             .into_iter()
             .filter_map(move |path| Outline::read(&path, central).ok()?.data_dir().ok());
-        configured
-            .chain(places::data_dir(None, &Origin::default(), central))
-            .chain([PathBuf::from(places::SYSTEM_DATA).join(places::tier(central))])
+        configured.chain(places::data_dir(None, &Origin::default(), central)).chain([places::system_data(central)])
     });
     Ok(dirs.collect())
 }

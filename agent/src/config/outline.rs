@@ -47,8 +47,7 @@ impl Outline {
     }
 
     pub fn service_data_dir(&self) -> PathBuf {
-        let usual = || Path::new(places::SYSTEM_DATA).join(places::tier(self.central));
-        self.named_data_dir.as_ref().map_or_else(usual, |dir| self.origin.resolve(dir))
+        self.named_data_dir.as_ref().map_or_else(|| places::system_data(self.central), |dir| self.origin.resolve(dir))
     }
 
     pub fn update(&self) -> Result<update::Settings> {

@@ -27,6 +27,10 @@ pub fn system_config(central: bool) -> PathBuf {
     Path::new(SYSTEM_CONFIG).join(format!("{}.toml", tier(central)))
 }
 
+pub fn system_data(central: bool) -> PathBuf {
+    Path::new(SYSTEM_DATA).join(tier(central))
+}
+
 fn user_dirs() -> Result<ProjectDirs> {
     ProjectDirs::from("", "", "edge-agent")
         .context("this user has no home directory; set `data_dir`, or give --data-dir")
@@ -60,9 +64,7 @@ pub fn data_dir(named: Option<&Path>, origin: &Origin, central: bool) -> Result<
         {
             dir.into()
         }
-        None if origin.dir().starts_with(SYSTEM_CONFIG) && !origin.file.as_os_str().is_empty() => {
-            Path::new(SYSTEM_DATA).join(tier(central))
-        }
+        None if origin.dir().starts_with(SYSTEM_CONFIG) && !origin.file.as_os_str().is_empty() => system_data(central),
         None => user_dirs()?.data_local_dir().join(tier(central)),
     })
 }

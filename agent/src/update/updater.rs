@@ -74,9 +74,8 @@ impl Updater {
 
     pub fn run(&mut self) -> Result<String> {
         // The keys are read first, so that their lack is named even on a host that is not set up.
-        let server = self.server();
         if self.installation.linked("current").is_err() {
-            server?.manifest(0)?;
+            self.server()?.manifest(0)?;
             return self.installation.linked("current");
         }
         ensure!(rustix::process::geteuid().is_root(), "this takes root; --check does not");
@@ -221,7 +220,7 @@ impl Updater {
     fn ask(&self, name: &str, words: &[&str], config: &Path) -> Result<String> {
         let mut command = Command::new(self.installation.version(name).join(BINARY));
         command.args(words).arg("--config").arg(config).args(self.outline.central.then_some("--central"));
-        command.env("STATE_DIRECTORY", Path::new(places::SYSTEM_DATA).join(places::tier(self.outline.central)));
+        command.env("STATE_DIRECTORY", places::system_data(self.outline.central));
         let (view, dir) = (self.installation.version(name).join("preview"), self.outline.origin.dir());
         let in_place = |text: String| text.replace(&*view.to_string_lossy(), &dir.to_string_lossy());
         self.service.run_as_user(&mut command).map_err(|error| anyhow::anyhow!(in_place(format!("{error:#}"))))
