@@ -27,18 +27,24 @@ need_python_packages() {
   export PATH=$TOOLS/python/bin:$PATH
 }
 
+# need_conda_packages DIR WHAT PACKAGE...: from conda-forge, into a directory under TOOLS.
+need_conda_packages() {
+  local conda
+  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  if [ -z "$conda" ]; then
+    echo "the tests need $2: install it or micromamba, and run this again" >&2
+    return 1
+  fi
+  "$conda" create -y -q -p "$TOOLS/$1" -c conda-forge "${@:3}"
+}
+
 # Puts on PATH what builds and checks JavaScript. Debian 12's Node.js is too old, so conda-forge's stands in.
 need_js_tools() {
-  local conda packages=(@bytecodealliance/componentize-js@0.23.0 @bytecodealliance/jco@1.42.0
+  local packages=(@bytecodealliance/componentize-js@0.23.0 @bytecodealliance/jco@1.42.0
     @eslint/js@10.0.1 @types/node@20.19.43 eslint@10.17.0 globals@17.15.1 prettier@3.10.3 typescript@7.1.2)
   export PATH=$TOOLS/nodejs/bin:$PATH
   if ! printf '%s\n' v20.19 "$(node --version 2>/dev/null)" | sort -CV || ! command -v npm >/dev/null; then
-    conda=$(command -v micromamba mamba conda | head -n 1) || true
-    if [ -z "$conda" ]; then
-      echo "the JavaScript SDK needs Node.js 20.19 or later: install it or micromamba, and run this again" >&2
-      return 1
-    fi
-    "$conda" create -y -q -p "$TOOLS/nodejs" -c conda-forge nodejs=22.13.0
+    need_conda_packages nodejs "Node.js 20.19 or later" nodejs=22.13.0
   fi
   if [ "$(cat "$TOOLS/node/installed" 2>/dev/null)" != "${packages[*]}" ]; then
     npm install --prefix "$TOOLS/node" --save-exact --no-audit --no-fund --loglevel=error "${packages[@]}"
@@ -57,7 +63,7 @@ need_sdk_tools() {
 
 # Sets GUEST_RUSTC to a compiler that has the WebAssembly target: rustup's, else conda-forge's.
 need_rust_for_wasm() {
-  local target=wasm32-unknown-unknown conda
+  local target=wasm32-unknown-unknown
   GUEST_RUSTC=rustc
   if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
     if [ -x "$TOOLS/rust-wasm/bin/rustc" ] || ! timeout 300 rustup target add $target 2>/dev/null; then
@@ -65,12 +71,7 @@ need_rust_for_wasm() {
     fi
   fi
   if ! command -v "$GUEST_RUSTC" >/dev/null; then
-    conda=$(command -v micromamba mamba conda | head -n 1) || true
-    if [ -z "$conda" ]; then
-      echo "plugins need Rust's $target target: install rustup or micromamba, and run this again" >&2
-      return 1
-    fi
-    "$conda" create -y -q -p "$TOOLS/rust-wasm" -c conda-forge rust=1.96.0 rust-std-$target=1.96.0
+    need_conda_packages rust-wasm "Rust's $target target" rust=1.96.0 rust-std-$target=1.96.0
   fi
   export GUEST_RUSTC
 }
@@ -104,4 +105,21 @@ need_promtool() {
   mkdir -p "$TOOLS/prometheus"
   need_packages ca-certificates
   (cd "$TOOLS/prometheus" && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; } && dpkg -x ./*.deb .)
+}
+
+# The clients and servers of Scribe, Flume and Kids, and OpenTelemetry's.
+need_counterparts() {
+  need_hadoop
+  need_packages thrift-compiler redis-tools
+  need_python_packages thrift==0.25.0 redis==8.2.1 facebook-scribe-py3==0.1.1 \
+    opentelemetry-sdk==1.46.2 opentelemetry-exporter-otlp-proto-http==1.46.2
+}
+
+# HDFS from Hadoop's jars, MinIO, and librdkafka for its mock cluster.
+need_servers() {
+  need_hadoop
+  need_packages kcat libjersey1-core-java libjersey1-server-java libjersey1-servlet-java libjsr311-api-java
+  need_python_packages confluent-kafka==2.16.2 minio
+  export PATH=$PATH:$TOOLS/minio/bin WITH_SERVERS=1
+  command -v minio >/dev/null || need_conda_packages minio MinIO minio-server=2025.01.20.14.49.07
 }

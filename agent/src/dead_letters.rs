@@ -37,7 +37,7 @@ impl fmt::Display for Stage {
 
 /// Labels events with why and where they failed.
 pub fn label(mut batch: Batch, stage: &Stage, reason: &str) -> Batch {
-    let reason = &reason[..reason.floor_char_boundary(1000)];
+    let reason = observe::clip(reason, 1000);
     observe::warn_rarely(
         "dead letters",
         format_args!(

@@ -7,7 +7,10 @@ mod dead_letters;
 mod delivery;
 mod disk;
 mod event;
+#[cfg(test)]
+mod fuzz;
 mod interceptor;
+mod migrate;
 mod observe;
 mod pipeline;
 mod plugin;

@@ -24,6 +24,16 @@ pub fn user_ids(user: &str) -> Option<(u32, u32)> {
 pub static HOST_NAME: LazyLock<String> =
     LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
 
+/// Its first IPv4 address that is not on loopback, as at the first use.
+pub static HOST_ADDRESS: LazyLock<String> = LazyLock::new(|| {
+    let addresses = if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(|interface| interface.ip());
+    addresses.min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6())).map_or("127.0.0.1".into(), |ip| ip.to_string())
+});
+
+pub fn machine_id() -> Option<String> {
+    Some(std::fs::read_to_string("/etc/machine-id").ok()?.trim().to_owned())
+}
+
 /// From the kernel, so that clones of one machine image draw different numbers.
 pub fn random() -> u64 {
     let bytes = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
@@ -42,6 +52,10 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         // The runtime is shutting down.
         Err(_) => std::future::pending().await,
     }
+}
+
+pub async fn within<T>(limit: Duration, step: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::time::timeout(limit, step).await.unwrap_or_else(|_| anyhow::bail!("no answer within {limit:?}"))
 }
 
 /// Tasks and threads that are told to stop, and waited for, together.
@@ -131,12 +145,8 @@ impl Backoff {
     }
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub fn sha256_hex(bytes: &[u8]) -> String {
-    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
 }
 
 /// Sets the process up for many files and large, short-lived buffers.

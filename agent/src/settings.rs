@@ -238,6 +238,70 @@ impl fmt::Display for Address {
     }
 }
 
+/// Where a socket is.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Place {
+    Network(Address),
+    Unix(PathBuf),
+}
+text_setting!(Place, "address", "an address such as \"logs.example:4545\"", numeric: false);
+
+impl FromStr for Place {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Place> {
+        match text.strip_prefix("unix:").filter(|rest| rest.parse::<u16>().is_err()) {
+            Some(path) => Ok(Place::Unix(path.into())),
+            None => text.parse().map(Place::Network),
+        }
+    }
+}
+
+impl Place {
+    pub fn resolved(&self, origin: &Origin) -> Place {
+        match self {
+            Place::Unix(path) => Place::Unix(origin.resolve(path)),
+            network => network.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Place::Network(address) => address.fmt(f),
+            Place::Unix(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// A password or a key. It prints as its hash, which is enough for a reload to see a change.
+#[derive(Clone)]
+pub struct Secret(pub String);
+text_setting!(Secret, "string", "a string", numeric: true);
+
+impl FromStr for Secret {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Secret> {
+        ensure!(!text.is_empty(), "this secret is empty; give one, or leave the key out");
+        Ok(Secret(text.to_owned()))
+    }
+}
+
+impl Secret {
+    /// It takes the same time wherever they differ.
+    pub fn is(&self, given: &[u8]) -> bool {
+        aws_lc_rs::constant_time::verify_slices_are_equal(self.0.as_bytes(), given).is_ok()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&crate::process::sha256_hex(self.0.as_bytes()))
+    }
+}
+
 /// A list, which may be written as its one item.
 #[derive(Clone, Debug, PartialEq)]
 pub struct List<T>(pub Vec<T>);

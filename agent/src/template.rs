@@ -26,6 +26,7 @@ enum Part {
         default: Option<String>,
     },
     Collector,
+    Ip,
     Bucket {
         width: usize,
     },
@@ -88,12 +89,13 @@ fn field_part(field: &str) -> Result<Part> {
     Ok(match (name, width.transpose()?) {
         ("category", None) => Part::Category,
         ("collector", None) => Part::Collector,
+        ("ip", None) => Part::Ip,
         ("bucket", width) => Part::Bucket { width: width.unwrap_or(0) },
         ("seq", width) => Part::Seq { width: width.unwrap_or(SEQ_WIDTH) },
         _ => bail!(
             "unknown field {{{field}}}; {}",
             suggestion(name, ["category", "host", "collector", "bucket", "seq"])
-                .unwrap_or("use {category}, {host}, {collector}, {bucket}, {seq} or {header.NAME}".into())
+                .unwrap_or("use {category}, {host}, {collector}, {ip}, {bucket}, {seq} or {header.NAME}".into())
         ),
     })
 }
@@ -149,11 +151,14 @@ impl Template {
     }
 }
 
+/// Times are floored to a multiple of the first, plus the second.
+pub type Rounding = (Nanos, Nanos);
+
 /// A template with its clock, and the last time that it formatted.
 pub struct Renderer {
     parts: Vec<Part>,
     zone: TimeZone,
-    round: Option<Nanos>,
+    round: Option<Rounding>,
     /// In a path, the most bytes that one value may take; `None` copies values as they are.
     value_limit: Option<usize>,
     /// Formats without fractions of a second are formatted once a second.
@@ -175,7 +180,7 @@ impl Renderer {
     }
 
     /// Renders paths, relative ones under `base`, in which each value stays within one name.
-    pub fn for_path(template: &Template, base: &Path, zone: TimeZone, round: Option<Nanos>) -> Renderer {
+    pub fn for_path(template: &Template, base: &Path, zone: TimeZone, round: Option<Rounding>) -> Renderer {
         /// Of a name's 255 bytes, the rest is for sequence numbers, dates and working suffixes.
         const ROOM: usize = 200;
         let room_per_value = |name: &str| ROOM.saturating_sub(name.len()) / name.matches('{').count().max(1);
@@ -202,6 +207,7 @@ impl Renderer {
                 Part::Time(_) => out.extend_from_slice(times.next().map_or(&[], |text| text.as_bytes())),
                 Part::Category => put(event.category(), out),
                 Part::Collector => put(crate::process::HOST_NAME.as_bytes(), out),
+                Part::Ip => put(crate::process::HOST_ADDRESS.as_bytes(), out),
                 Part::Bucket { width } => _ = write!(out, "{:0width$}", bucket.unwrap_or(0)),
                 Part::Seq { .. } => out.push(SEQ_MARK),
                 Part::Header { name, default } => match (event.header(name.as_bytes()), default) {
@@ -221,7 +227,7 @@ impl Renderer {
             return;
         }
         let offset = Nanos::from(self.zone.to_offset(to_timestamp(time)).seconds()) * SECOND;
-        let excess = self.round.map_or(0, |round| time.saturating_add(offset).rem_euclid(round));
+        let excess = self.round.map_or(0, |(period, shift)| time.saturating_add(offset - shift).rem_euclid(period));
         // Floored on the local clock, so that a day that is 23 hours long still has one name.
         let fixed = TimeZone::fixed(self.zone.to_offset(to_timestamp(time)));
         let floored = to_timestamp(time.saturating_sub(excess)).to_zoned_datetime(fixed);
@@ -277,12 +283,8 @@ mod tests {
         let time = time.parse::<jiff::Timestamp>().unwrap().as_nanosecond() as Nanos;
         let zone = zone.parse::<crate::settings::Zone>().unwrap().0;
         let mut out = Vec::new();
-        Renderer::for_path(&template.parse().unwrap(), Path::new("/logs"), zone, round).render(
-            &Batch::new(shared, Default::default()).common(),
-            time,
-            Some(7),
-            &mut out,
-        );
+        Renderer::for_path(&template.parse().unwrap(), Path::new("/logs"), zone, round.map(|period| (period, 0)))
+            .render(&Batch::new(shared, Default::default()).common(), time, Some(7), &mut out);
         String::from_utf8(out).unwrap()
     }
 

@@ -1,12 +1,13 @@
 """A Debian with a real systemd, and no network but its own loopback."""
 
+import fcntl
 import os
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from rig import wait_for
+from rig import ROOT, wait_for
 
 needs_container = pytest.mark.skipif(
     "DEBIAN_ROOT" not in os.environ, reason="tests/run makes the container when run as root"
@@ -15,6 +16,9 @@ needs_container = pytest.mark.skipif(
 
 class Container:
     def __init__(self, rig):
+        # Two at once would share their control groups, and remove each other's.
+        self.turn = (ROOT / "target/container.lock").open("w")
+        fcntl.flock(self.turn, fcntl.LOCK_EX)
         self.root = rig.dir / "root"
         subprocess.run(["cp", "-a", os.environ["DEBIAN_ROOT"], self.root], check=True)
         self.path("/etc/hosts").write_text("127.0.0.1 localhost\n")
@@ -60,3 +64,4 @@ class Container:
     def close(self):
         os.kill(int(self.init), signal.SIGKILL)
         self.nspawn.wait(30)
+        self.turn.close()

@@ -12,6 +12,8 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("EDGE_AGENT", str(ROOT / "target/release/edge-agent"))
 
@@ -271,3 +273,18 @@ class Proxy:
         self.sockets.append(self.listener)
         self.cut()
         self.listener.close()
+
+
+def kill_often(rig, agent, times=12, longest=0.45):
+    """Returns what was written meanwhile, all of it delivered."""
+    writer, chance = rig.writer(rate=40_000), random.Random(6)
+    for _ in range(times):
+        agent.start(wait=False)
+        time.sleep(chance.uniform(0.05, longest))
+        agent.kill()
+    written = writer.close()
+    agent.once()
+    return written
+
+
+needs_servers = pytest.mark.skipif("WITH_SERVERS" not in os.environ, reason="tests/run --all installs the servers")

@@ -12,25 +12,13 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
-from rig import append, file, free_port, network, numbered, tail, wait_for
+from rig import append, file, free_port, kill_often, network, numbered, tail, wait_for
 
 BY_LINE = [{"type": "extract", "pattern": r"^(?<name>.*?)\|"}, {"type": "set", "category": "{header.name}"}]
 
 
 def names(node):
     return [str(path.relative_to(node.dir / "out")) for path in node.files()]
-
-
-def kill_often(rig, agent, times=12):
-    """Returns what was written meanwhile, all of it delivered."""
-    writer, chance = rig.writer(rate=40_000), random.Random(6)
-    for _ in range(times):
-        agent.start(wait=False)
-        time.sleep(chance.uniform(0.05, 0.45))
-        agent.kill()
-    written = writer.close()
-    agent.once()
-    return written
 
 
 def test_rotation_by_count_and_size(rig):

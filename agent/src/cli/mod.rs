@@ -3,6 +3,7 @@
 mod cert;
 mod demo;
 mod generate;
+mod migrate;
 mod once;
 mod plugin;
 mod release;
@@ -21,6 +22,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::control::socket::Request;
 use crate::control::{Selection, letters};
+use crate::observe;
 use crate::pipeline::Blueprint;
 use crate::update::fetch::Server;
 
@@ -79,6 +81,8 @@ enum Command {
     /// Write, build and try plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
+    /// Turn a configuration of Scribe, Flume or Kids into one of edge-agent
+    Migrate(migrate::Arguments),
     /// Install or remove the systemd service
     #[command(subcommand)]
     Service(service::Command),
@@ -109,7 +113,7 @@ struct Which {
 pub fn main(version: &'static str) -> ExitCode {
     crate::process::VERSION.get_or_init(|| version);
     crate::process::tune();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    observe::start_log();
     // A stage that died must not leave the rest looking healthy: the service manager restarts us.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -132,6 +136,7 @@ pub fn main(version: &'static str) -> ExitCode {
         Some(Command::Generate(command)) => generate::run(command),
         Some(Command::Release(command)) => release::run(command),
         Some(Command::Update(arguments)) => release::update(arguments),
+        Some(Command::Migrate(arguments)) => migrate::run(arguments),
         Some(Command::Cert(command)) => cert::run(command),
         Some(Command::Plugin(command)) => plugin::run(command),
     };

@@ -70,6 +70,7 @@ pub async fn run(config: Config, deadline: Option<Period>, mut signals: Signals)
             "not all was read and delivered in time; what was read stays in the spool, and the next run goes on from there{causes}"
         );
     }
+    ensure!(metrics::STAGED.total() == 0, "not all files could be uploaded; the next run goes on with them{causes}");
     ensure!(progress.failures.load(Relaxed) == 0, "some input could not be read; the warnings above say why");
     Ok(())
 }

@@ -102,7 +102,7 @@ impl Flags {
             .replace('{', "{{")
             .replace('}', "}}");
         let (tls, path) = (tls_table(&tls_dir), format!("{logs}/{{category}}/%Y-%m-%d_{{seq}}.log"));
-        let listen = self.listen.clone().unwrap_or(format!("0.0.0.0:{}", crate::wire::DEFAULT_PORT));
+        let listen = self.listen.clone().unwrap_or(format!("0.0.0.0:{}", crate::wire::native::DEFAULT_PORT));
         Ok(toml! {
             tls = tls
             [central]

@@ -12,7 +12,7 @@ use super::{Which, count, say};
 use crate::observe::inert;
 use crate::pipeline::status::{Balance, Status};
 use crate::source::central::hosts::Host;
-use crate::wire::Report;
+use crate::wire::native::Report;
 
 #[derive(Args)]
 pub struct Arguments {

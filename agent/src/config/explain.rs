@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::reshape::{SOURCE_KEYS, STORE_KEYS};
-use crate::observe::inert;
+use crate::observe::{clip, inert};
 use crate::settings::suggestion;
 
 pub struct Document<'a> {
@@ -25,12 +25,10 @@ impl<'a> Document<'a> {
     pub fn error(&self, span: Range<usize>, message: &str) -> anyhow::Error {
         let line = self.line(span.start);
         let text = self.text.lines().nth(line - 1).unwrap_or_default().trim();
-        let secret = ["password", "secret", "token"].iter().any(|word| text.to_lowercase().contains(word));
-        let shown = if secret || text.is_empty() {
-            String::new()
-        } else {
-            format!("\n    {}", inert(&text[..text.floor_char_boundary(200)]))
-        };
+        let secret = ["password", "secret", "token", "authorization", "api", "@"]
+            .iter()
+            .any(|word| text.to_lowercase().contains(word));
+        let shown = if secret || text.is_empty() { String::new() } else { format!("\n    {}", inert(clip(text, 200))) };
         match self.path.as_os_str().is_empty() {
             true => anyhow::anyhow!("{message}"),
             false => anyhow::anyhow!("{}:{line}: {message}{shown}", self.path.display()),

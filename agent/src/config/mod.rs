@@ -137,7 +137,7 @@ fn check_names<'a>(names: impl Iterator<Item = (Option<&'a str>, &'a Origin)>) -
     Ok(())
 }
 
-fn read(path: &Path) -> Result<String> {
+pub fn read(path: &Path) -> Result<String> {
     use std::io::Read;
     let mut text = String::new();
     std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_string(&mut text)).map_err(

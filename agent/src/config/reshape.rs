@@ -33,6 +33,7 @@ const WORDS: &[&str] = &[
     "body",
     "multiline",
     "preset",
+    "mechanism",
 ];
 
 pub fn reshape(root: &mut DeTable, document: &Document) -> Result<()> {

@@ -1,14 +1,11 @@
-//! A live view of what enters the spool. A viewer that falls behind misses frames, and slows nothing.
+//! The events that an operator asks to watch.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
 
-use crate::event::{AGENT_HEADER, Batch, Event, Frame, HOST_HEADER};
-use crate::spool::{Observer, Spool, Stored};
+use crate::event::{AGENT_HEADER, Batch, Event, HOST_HEADER};
+use crate::spool::{self, Spool};
 use crate::wildcard;
 
 const QUEUE_LIMIT: usize = 4 << 20;
@@ -33,64 +30,27 @@ impl Selection {
     }
 }
 
-#[derive(Default)]
-struct Queue {
-    frames: VecDeque<Frame>,
-    size: usize,
-    missed: u64,
-}
-
 pub struct Tap {
     selection: Selection,
-    queue: Mutex<Queue>,
-    arrived: Notify,
-}
-
-impl Observer for Tap {
-    fn committed(&self, Stored { frame, .. }: &Stored) {
-        if frame.is_dead() || !frame.categories().any(|category| self.selection.takes_category(category)) {
-            return;
-        }
-        let mut queue = self.queue.lock();
-        if queue.size >= QUEUE_LIMIT {
-            queue.missed += frame.events();
-            return;
-        }
-        queue.size += frame.bytes().len();
-        queue.frames.push_back(frame.clone());
-        self.arrived.notify_one();
-    }
+    frames: Arc<spool::Tap>,
 }
 
 impl Tap {
-    pub fn open(spool: &Spool, selection: Selection) -> Arc<Tap> {
-        let tap = Arc::new(Tap { selection, queue: Mutex::default(), arrived: Notify::new() });
-        spool.observe(Arc::<Tap>::downgrade(&tap));
-        tap
+    pub fn open(spool: &Spool, selection: Selection) -> Tap {
+        let wanted = selection.clone();
+        let frames = spool::Tap::open(spool, QUEUE_LIMIT, move |frame| {
+            frame.categories().any(|category| wanted.takes_category(category))
+        });
+        Tap { selection, frames }
     }
 
     /// The selected events of the next frame, which may be none.
     pub async fn next(&self) -> Vec<Batch> {
-        let frame = loop {
-            let popped = self.queue.lock().frames.pop_front();
-            match popped {
-                Some(frame) => break frame,
-                None => self.arrived.notified().await,
-            }
-        };
-        self.queue.lock().size -= frame.bytes().len();
-        // A flood must not keep this task on a thread that the pipeline needs.
-        tokio::task::yield_now().await;
-        frame
-            .unpack()
-            .unwrap_or_default()
-            .iter()
-            .map(|batch| batch.select(|event| self.selection.takes(event)))
-            .collect()
+        let batches = self.frames.next().await.unpack().unwrap_or_default();
+        batches.iter().map(|batch| batch.select(|event| self.selection.takes(event))).collect()
     }
 
-    /// How many events went by unseen since this was last asked.
     pub fn take_missed(&self) -> u64 {
-        std::mem::take(&mut self.queue.lock().missed)
+        self.frames.take_missed()
     }
 }

@@ -4,16 +4,12 @@ use std::cell::RefCell;
 
 use anyhow::Result;
 use bytes::Bytes;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use zstd::bulk::{Compressor, Decompressor};
 
 /// In the order of how much they compress. The numbers are part of the frame's format.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Codec {
-    // For frames that stay on this machine, where a copy costs less than compression.
-    #[serde(rename = "none")]
+    /// For frames that stay on this machine, where a copy costs less than compression.
     Plain = 0,
     #[default]
     Lz4 = 1,

@@ -8,7 +8,7 @@ mod bodies;
 mod codec;
 mod frame;
 pub mod json;
-mod packing;
+pub mod packing;
 pub mod time;
 
 use std::sync::Arc;
@@ -29,10 +29,14 @@ pub const AGENT_HEADER: &[u8] = b"agent";
 /// The header that names the machine an event came from.
 pub const HOST_HEADER: &[u8] = b"host";
 
+/// The category of events that nobody gave one.
+pub const DEFAULT_CATEGORY: &str = "default";
+
 /// Nanoseconds since 1970, UTC.
 pub type Nanos = i64;
 
 pub const SECOND: Nanos = 1_000_000_000;
+pub const MILLISECOND: Nanos = SECOND / 1000;
 
 pub fn now() -> Nanos {
     jiff::Timestamp::now().as_nanosecond() as Nanos
@@ -146,6 +150,16 @@ pub struct Event<'a> {
 impl<'a> Event<'a> {
     pub fn category(&self) -> &'a [u8] {
         Attributes(self.note).category().unwrap_or(&self.shared.category)
+    }
+
+    pub fn has_category(&self) -> bool {
+        self.category() != DEFAULT_CATEGORY.as_bytes()
+    }
+
+    /// A quick way to know that two events differ only in their bodies. It may say no when they do.
+    #[inline]
+    pub fn is_labelled_like(&self, other: &Event) -> bool {
+        std::ptr::eq(self.shared, other.shared) && self.note == other.note
     }
 
     pub fn timestamp(&self) -> Nanos {

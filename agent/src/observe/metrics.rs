@@ -75,6 +75,8 @@ families! {
     CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";
     QUEUED "queued_events" ["store"] "Events that wait for a store.";
     BUFFERED "buffered_events" ["store"] "Events that wait in a buffer store's own spool.";
+    STAGED "staged_bytes" ["store"] "Bytes on this disk that an hdfs or s3 store has yet to upload.";
+    PUBLISHED "published_events_total" [] "Events sent to subscribers.";
     STORE_UP "store_up" ["store"] "Whether a top-level store takes events.";
     SPOOL_SIZE "spool_bytes" [] "The spool's size on disk.";
     SPOOL_LIMIT "spool_limit_bytes" [] "The most that the spool may hold.";

@@ -14,6 +14,16 @@ use parking_lot::Mutex;
 pub use problem::{Problem, Report, problems};
 pub use pulse::{busy, longest_busy, still_moving};
 
+/// Libraries are left out: their errors reach the log through ours, at a limited rate.
+pub fn start_log() {
+    use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(Targets::new().with_target("edge_agent", tracing::Level::INFO))
+        .with(lines)
+        .init();
+}
+
 /// Logs a warning, unless ten on the same `topic` were logged in the last ten seconds.
 pub fn warn_rarely(topic: &str, message: impl Display) {
     if may_log(topic) {
@@ -49,6 +59,16 @@ pub fn lose(events: u64, reason: &'static str, detail: impl Display) {
 pub fn damage(path: &Path, detail: impl Display) {
     metrics::DAMAGE.with(&[]).add(1);
     warn_rarely("damage", format_args!("{} is damaged: {detail}; going on without it", path.display()));
+}
+
+/// The start of a text, of at most `size` bytes.
+pub fn clip(text: &str, size: usize) -> &str {
+    &text[..text.floor_char_boundary(size)]
+}
+
+/// What another machine said, fit for a message.
+pub fn quote(bytes: &[u8]) -> String {
+    inert(String::from_utf8_lossy(&bytes[..bytes.len().min(400)]).trim())
 }
 
 /// Text from elsewhere, with the characters that could steer a terminal or forge a line escaped.

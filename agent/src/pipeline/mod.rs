@@ -54,6 +54,7 @@ struct Outlet {
     lanes: Crew,
     winding_down: CancellationToken,
     healths: BTreeMap<String, Health>,
+    _orphans: Vec<Problem>,
 }
 
 pub struct Pipeline {
@@ -201,7 +202,7 @@ impl Pipeline {
     }
 
     fn start_stores(&mut self, stores: Vec<(String, store::Prepared, crate::event::Codec)>) -> Result<()> {
-        self.outlet = Outlet::default();
+        self.outlet = Outlet { _orphans: store::inherit(&self.data.path, &self.config.stores)?, ..Outlet::default() };
         let reporter = Mutex::new(report::Reporter::new(self));
         let mut yard = Yard {
             data_dir: self.data.path.clone(),
@@ -214,6 +215,7 @@ impl Pipeline {
             epoch: self.data.spool.epoch(),
             crew: self.outlet.stores.clone(),
             report: Arc::new(move || serde_json::to_string(&reporter.lock().report()).expect("plain data serializes")),
+            once: self.once.is_some(),
             shared: HashMap::new(),
         };
         let mut destinations = BTreeMap::new();

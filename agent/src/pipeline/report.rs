@@ -12,7 +12,7 @@ use crate::source::Intake;
 use crate::spool::{Position, Spool};
 use crate::store::Buffers;
 use crate::update::installation::Installation;
-use crate::wire::Report;
+use crate::wire::native::Report;
 
 pub struct Reporter {
     config_hash: String,
@@ -68,7 +68,7 @@ impl Reporter {
             rollout: self.installation.as_ref().map(Installation::rollout).unwrap_or_default(),
             backlog_events: spooled + buffered,
             complete_until: Some(self.complete_until / SECOND).filter(|time| *time > 0),
-            problems: problems.map(|text| text[..text.floor_char_boundary(600)].to_owned()).collect(),
+            problems: problems.map(|text| crate::observe::clip(&text, 600).to_owned()).collect(),
         }
     }
 }

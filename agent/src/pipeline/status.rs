@@ -15,7 +15,7 @@ use crate::observe::{self, Report};
 use crate::source::central::hosts::Host;
 use crate::source::taildir::FileState;
 use crate::spool::{Observer, Spool, Stored};
-use crate::wire::Rollout;
+use crate::wire::native::Rollout;
 
 const EXPIRY_WARNING: i64 = 14 * 86_400;
 

@@ -59,8 +59,7 @@ impl Settings {
 
     /// `matches`, held to this machine, since --merge also opens the journals received from others.
     fn terms(&self) -> Vec<String> {
-        let machine =
-            std::fs::read_to_string("/etc/machine-id").ok().filter(|id| self.dir.is_none() && id.trim().len() == 32);
+        let machine = crate::process::machine_id().filter(|id| self.dir.is_none() && id.len() == 32);
         let own = machine.map(|id| format!("_MACHINE_ID={}", id.trim()));
         let alternatives =
             self.matches.split(|term| term == "+").map(|terms| Vec::from_iter(terms.iter().chain(&own).cloned()));

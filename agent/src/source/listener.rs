@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -20,8 +20,9 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::observe::{metrics, warn_rarely};
 use crate::process::Crew;
-use crate::settings::{Address, Origin, text_setting};
+use crate::settings::{Address, Origin, Place, text_setting};
 use crate::wire::Stream;
+use crate::wire::deflate::Deflate;
 use crate::wire::tls::{self, Identity};
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,12 +37,6 @@ pub struct Listen {
     datagrams: Option<bool>,
 }
 text_setting!(Listen, "listen address", "an address such as \"0.0.0.0:5140\", a port, or \"unix:PATH\"", numeric: true);
-
-#[derive(Clone, Debug, PartialEq)]
-enum Place {
-    Network(Address),
-    Unix(PathBuf),
-}
 
 impl std::str::FromStr for Listen {
     type Err = anyhow::Error;
@@ -71,11 +66,7 @@ impl fmt::Display for Listen {
 
 impl Listen {
     pub fn endpoint(&self, origin: &Origin, datagrams_by_default: bool) -> Endpoint {
-        let place = match &self.place {
-            Place::Unix(path) => Place::Unix(origin.resolve(path)),
-            network => network.clone(),
-        };
-        Endpoint { place, datagrams: self.datagrams.unwrap_or(datagrams_by_default) }
+        Endpoint { place: self.place.resolved(origin), datagrams: self.datagrams.unwrap_or(datagrams_by_default) }
     }
 
     /// For a protocol that needs connections.
@@ -100,10 +91,7 @@ pub struct Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.place {
-            Place::Network(address) => write!(f, "{address}{}", if self.datagrams { " (UDP)" } else { "" }),
-            Place::Unix(path) => write!(f, "{}", path.display()),
-        }
+        write!(f, "{}{}", self.place, if self.datagrams && !self.is_unix() { " (UDP)" } else { "" })
     }
 }
 
@@ -208,9 +196,14 @@ impl Connection {
 pub struct Door {
     pub tls: Option<TlsAcceptor>,
     pub max_connections: usize,
+    pub deflate: Deflate,
 }
 
 impl Door {
+    pub fn new(tls: Option<TlsAcceptor>, max_connections: usize) -> Door {
+        Door { tls, max_connections, deflate: Deflate::None }
+    }
+
     /// Accepts until the crew stops, and runs `serve` for each connection in a task of the crew.
     pub fn open<F>(
         self,
@@ -244,11 +237,12 @@ impl Door {
                     warn_rarely(&name, format_args!("source {name}: refusing connections past {capacity}; raise `max_connections` or the descriptor limit"));
                     continue;
                 };
+                let (stream, deflate) = (self.deflate.at(Deflate::OutsideTls, stream), self.deflate);
                 let connection = Connection { stream, peer, identity: None, places: places.clone(), capacity };
                 let (tls, serve, name, crew, refused) = (self.tls.clone(), serve.clone(), name.clone(), tasks.clone(), refused.clone());
                 tasks.spawn(async move {
                     let outcome = match crew.unless_stopping(secure(connection, tls)).await {
-                        Some(Ok(connection)) => serve(connection).await,
+                        Some(Ok(connection)) => serve(Connection { stream: deflate.at(Deflate::InsideTls, connection.stream), ..connection }).await,
                         Some(Err(error)) => Err(error).inspect_err(|_| refused.add(1)),
                         None => Ok(()),
                     };

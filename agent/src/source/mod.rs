@@ -8,12 +8,15 @@ mod child;
 mod exec;
 mod files;
 mod funnel;
+mod gather;
 mod intake;
 mod journald;
+mod kafka;
 pub mod lines;
 pub mod listener;
 mod netcat;
 mod rate;
+mod rpc;
 mod socket;
 mod spooldir;
 mod stdin;
@@ -30,7 +33,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::event::{AGENT_HEADER, Attribute, HOST_HEADER, Shared};
+use crate::event::{AGENT_HEADER, Attribute, DEFAULT_CATEGORY, HOST_HEADER, Shared};
 use crate::interceptor;
 use crate::process::Crew;
 use crate::settings::{Origin, Size};
@@ -44,7 +47,7 @@ use listener::Endpoint;
 pub struct Settings {
     /// Its name in messages and metrics. The default comes from what it reads.
     pub name: Option<String>,
-    /// The category of its events; `default` by default.
+    /// The category of its events; `default` by default. Scribe's and Kids' clients name their own.
     pub category: Option<String>,
     /// Headers for each of its events.
     #[serde(default)]
@@ -77,6 +80,16 @@ pub enum Kind {
     Netcat(netcat::Settings),
     /// Takes syslog messages, in the forms of RFC 3164 and RFC 5424.
     Syslog(syslog::Settings),
+    /// Takes Scribe's `Log` calls.
+    Scribe(rpc::scribe::Settings),
+    /// Takes Flume's Avro RPC.
+    Avro(rpc::avro::Settings),
+    /// Takes Kids' `LOG` and `PUBLISH` in Redis's protocol, and serves subscribers.
+    Redis(rpc::redis::Settings),
+    /// Takes OpenTelemetry logs over HTTP.
+    Otlp(rpc::otlp::Settings),
+    /// Reads Kafka topics, as a member of a consumer group.
+    Kafka(kafka::Settings),
     /// Reads the systemd journal.
     Journald(journald::Settings),
     /// Reads standard input.
@@ -89,6 +102,8 @@ pub struct Site<'a> {
     pub tls: &'a tls::Files,
     pub origin: &'a Origin,
     pub max_event_size: usize,
+    /// The configuration names a category, so the senders' headers do not.
+    pub has_category: bool,
 }
 
 /// What a source works with.
@@ -141,6 +156,11 @@ impl Settings {
             Kind::Exec(exec) => format!("exec:{}", exec.command.summary()),
             Kind::Netcat(netcat) => format!("netcat:{}", netcat.listen),
             Kind::Syslog(syslog) => format!("syslog:{}", syslog.listen),
+            Kind::Scribe(scribe) => format!("scribe:{}", scribe.listen),
+            Kind::Avro(avro) => format!("avro:{}", avro.listen),
+            Kind::Redis(redis) => format!("redis:{}", redis.listen),
+            Kind::Otlp(otlp) => format!("otlp:{}", otlp.listen),
+            Kind::Kafka(kafka) => format!("kafka:{}", kafka.topics.join(",")),
             Kind::Journald(journald) => journald.default_name(),
             Kind::Stdin(_) => "stdin".into(),
         })
@@ -148,7 +168,7 @@ impl Settings {
 
     /// What all of its events start with.
     pub fn category(&self) -> &str {
-        self.category.as_deref().unwrap_or("default")
+        self.category.as_deref().unwrap_or(DEFAULT_CATEGORY)
     }
 
     pub fn shared(&self, host: &str) -> Shared {
@@ -159,12 +179,12 @@ impl Settings {
 
     /// Differs whenever the running source has to be replaced, not merely given new interceptors.
     pub fn signature(&self) -> String {
-        format!("{:?} {:?} {:?}", self.kind, self.max_event_size, self.origin.dir())
+        format!("{:?}", (&self.kind, self.max_event_size, self.origin.dir(), self.category.is_some()))
     }
 
     pub fn prepare(&self, tls: &tls::Files) -> Result<Prepared> {
         let max_event_size = self.max_event_size.map_or(1 << 20, |size| size.0 as usize);
-        let site = Site { tls, origin: &self.origin, max_event_size };
+        let site = Site { tls, origin: &self.origin, max_event_size, has_category: self.category.is_some() };
         let prepare = || {
             ensure!((4..=16 << 20).contains(&max_event_size), "`max_event_size` is from 4 bytes to 16 MiB");
             ensure!(
@@ -177,6 +197,11 @@ impl Settings {
                 Kind::Exec(exec) => exec.prepare(&site),
                 Kind::Netcat(netcat) => netcat.prepare(&site),
                 Kind::Syslog(syslog) => syslog.prepare(&site),
+                Kind::Scribe(scribe) => scribe.prepare(&site),
+                Kind::Avro(avro) => avro.prepare(&site),
+                Kind::Redis(redis) => redis.prepare(&site),
+                Kind::Otlp(otlp) => otlp.prepare(&site),
+                Kind::Kafka(kafka) => kafka.prepare(&site),
                 Kind::Journald(journald) => journald.prepare(&site),
                 Kind::Stdin(stdin) => stdin.prepare(&site),
             }

@@ -37,24 +37,35 @@ pub struct Options<'a> {
     pub ack: bool,
 }
 
+impl Options<'_> {
+    /// With a digest of its certificates.
+    pub fn door(&self, site: &Site) -> Result<(Door, Option<String>)> {
+        let files = self.tls.and_then(|choice| choice.files(site.origin, site.tls));
+        let tls = files.as_ref().map(|files| files.acceptor(self.verify_clients.unwrap_or(true))).transpose()?;
+        Ok((Door::new(tls, self.max_connections.map_or(10_000, Into::into)), files.map(|files| files.digest())))
+    }
+
+    /// A client that is cut off may lose its next line, so the default is patient.
+    pub fn idle_timeout(&self) -> Duration {
+        self.idle_timeout.map_or(Duration::from_secs(86_400), |period| period.0)
+    }
+}
+
 pub fn prepare(protocol: impl Protocol, endpoints: Vec<Endpoint>, options: Options, site: &Site) -> Result<Prepared> {
-    let files = options.tls.and_then(|choice| choice.files(site.origin, site.tls));
     let datagrams = endpoints.iter().any(|endpoint| endpoint.datagrams);
-    ensure!(!datagrams || (files.is_none() && !options.ack), "datagrams have no `tls` and no `ack`; listen on TCP");
-    let door = Door {
-        tls: files.as_ref().map(|files| files.acceptor(options.verify_clients.unwrap_or(true))).transpose()?,
-        max_connections: options.max_connections.map_or(10_000, Into::into),
-    };
-    // A client that is cut off may lose its next line, so the default is patient.
-    let (idle_timeout, ack) =
-        (options.idle_timeout.map_or(Duration::from_secs(86_400), |period| period.0), options.ack);
+    let plain = options.tls.is_none_or(|choice| matches!(choice, tls::Choice::Switch(false)));
+    ensure!(!datagrams || (plain && !options.ack), "datagrams have no `tls` and no `ack`; listen on TCP");
+    let ((door, credentials), idle_timeout, ack) = (options.door(site)?, options.idle_timeout(), options.ack);
     let own = endpoints.clone();
     let prepared = Prepared::new(move |post| {
         let funnel = Funnel::new(post.intake, &post.crew);
         for endpoint in &own {
             let (protocol, funnel, name) = (protocol.clone(), funnel.clone(), funnel.intake.name().to_owned());
             if endpoint.datagrams {
-                post.crew.spawn(receive(endpoint.bind()?.register()?, protocol, funnel));
+                let socket = endpoint.bind()?.register()?;
+                // Read now, since the task may not run before the first drops.
+                let dropped = kernel_drops(socket.get_ref());
+                post.crew.spawn(receive(socket, dropped, protocol, funnel));
             } else {
                 door.clone().open(&name, endpoint, &post.crew, move |connection| {
                     serve(connection, protocol.framing(), funnel.clone(), idle_timeout, ack)
@@ -63,7 +74,7 @@ pub fn prepare(protocol: impl Protocol, endpoints: Vec<Endpoint>, options: Optio
         }
         Ok(())
     });
-    Ok(Prepared { endpoints, credentials: files.map(|files| files.digest()), ..prepared })
+    Ok(Prepared { endpoints, credentials, ..prepared })
 }
 
 async fn serve(
@@ -73,9 +84,9 @@ async fn serve(
     idle_timeout: Duration,
     ack: bool,
 ) -> Result<()> {
-    let share = connection.sharer();
+    let (share, sender) = (connection.sharer(), Sender::of(&connection));
     let mut reader = Reader::new(connection.stream, framing, funnel.clone());
-    reader.sender = Sender { peer: connection.peer, agent: connection.identity.map(|identity| identity.name) };
+    reader.sender = sender;
     reader.idle_timeout = Some(idle_timeout);
     let mut replying = ack;
     while let Some(batches) = reader.next(share(BUFFERS), funnel.crew.stopping()).await {
@@ -101,8 +112,8 @@ async fn serve(
     reader.outcome()
 }
 
-async fn receive(socket: AsyncFd<OwnedFd>, protocol: impl Protocol, funnel: Funnel) {
-    let (mut buffer, mut dropped, mut last_rounds) = (vec![0; MAX_DATAGRAM], kernel_drops(socket.get_ref()), 256);
+async fn receive(socket: AsyncFd<OwnedFd>, mut dropped: u32, protocol: impl Protocol, funnel: Funnel) {
+    let (mut buffer, mut last_rounds) = (vec![0; MAX_DATAGRAM], 256);
     let mut next = |socket: &OwnedFd, out: &mut Vec<(Sender, BatchBuilder)>| {
         let (size, whole_size, peer) = rustix::net::recvfrom(socket, &mut buffer[..], rustix::net::RecvFlags::TRUNC)?;
         if whole_size > size {

@@ -104,6 +104,10 @@ pub struct Sender {
 }
 
 impl Sender {
+    pub fn of(connection: &super::listener::Connection) -> Sender {
+        Sender { peer: connection.peer, agent: connection.identity.as_ref().map(|identity| identity.name.clone()) }
+    }
+
     pub fn stamp(&self, shared: Shared) -> Shared {
         let shared = Shared { agent: self.agent.clone(), ..shared };
         match self.peer.filter(|peer| !peer.is_loopback()) {

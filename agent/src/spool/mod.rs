@@ -11,6 +11,7 @@ mod reader;
 mod recovery;
 mod segment;
 mod settings;
+mod tap;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -30,6 +31,7 @@ use tokio::sync::{Notify, oneshot};
 use crate::event::{Frame, Nanos};
 pub use reader::{Hold, Reader};
 pub use settings::{Limits, Settings, WhenFull};
+pub use tap::Tap;
 
 /// Sources wait while this much is queued for the next commit.
 const QUEUE_LIMIT: usize = 2 << 20;

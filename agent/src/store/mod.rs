@@ -7,11 +7,15 @@ mod bucket;
 mod buffer;
 mod compose;
 mod console;
+mod courier;
 mod file;
 mod group;
+mod kafka;
 mod mailbox;
 mod multi;
 mod network;
+mod otlp;
+mod remote;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -31,6 +35,7 @@ use crate::settings::{List, Origin};
 use crate::spool::Spool;
 use crate::wire::tls;
 pub use buffer::Buffers;
+pub use remote::inherit;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -54,8 +59,17 @@ pub struct Settings {
 pub enum Kind {
     /// Writes local files, each event exactly once.
     File(Box<file::Settings>),
-    /// Sends to a collector.
-    Network(network::Settings),
+    /// Sends to a collector, or to Scribe, Flume or Kids.
+    Network(Box<network::Settings>),
+    /// Writes files in HDFS, each event exactly once. `rotate_size` is 1 GiB by default, and the working suffix `.tmp`.
+    Hdfs(Box<remote::hdfs::Settings>),
+    /// Writes objects in S3, each event exactly once. `rotate_size` is 128 MiB by default, and `rotate_every` 5m.
+    /// An object appears whole, so it has no working name.
+    S3(Box<remote::s3::Settings>),
+    /// Produces to Kafka.
+    Kafka(Box<kafka::Settings>),
+    /// Posts OpenTelemetry logs over HTTP.
+    Otlp(Box<otlp::Settings>),
     /// Sends to the first child that works, and returns to an earlier one when it is back.
     Failover(group::Settings),
     /// Shares frames among the children that work.
@@ -101,6 +115,8 @@ pub struct Yard {
     /// The epoch of the spool that feeds these stores.
     pub epoch: u64,
     pub crew: Crew,
+    /// With `--once`, there is no next start to finish what is left.
+    pub once: bool,
     /// What this agent tells its collectors about itself.
     pub report: Arc<dyn Fn() -> String + Send + Sync>,
     /// Stores that write to the same place are one, so that they cannot get in each other's way.
@@ -120,6 +136,10 @@ impl Settings {
         self.name.clone().unwrap_or_else(|| match &self.kind {
             Kind::File(file) => format!("file:{}", file.path.text()),
             Kind::Network(network) => network.address.to_string(),
+            Kind::Hdfs(hdfs) => hdfs.path.text().into(),
+            Kind::S3(s3) => s3.path.text().into(),
+            Kind::Kafka(kafka) => format!("kafka:{}", kafka.topic.text()),
+            Kind::Otlp(otlp) => crate::wire::outside::shown_url(&otlp.url),
             Kind::Failover(_) => joined("failover"),
             Kind::RoundRobin(_) => joined("round_robin"),
             Kind::Multi(_) => joined("multi"),
@@ -149,7 +169,8 @@ impl Settings {
     /// Whether one running store cannot serve all buckets.
     fn differs_by_bucket(&self) -> bool {
         self.family().iter().any(|store| match &store.kind {
-            Kind::Network(network) => network.address.host.contains("{bucket}"),
+            Kind::Network(network) => network.has_bucket(),
+            Kind::Kafka(kafka) => kafka.has_bucket(),
             Kind::Buffer(_) => true,
             _ => false,
         })
@@ -188,7 +209,7 @@ impl Settings {
     /// Frames are compressed only where they cross a network.
     pub fn codec(&self) -> Codec {
         let codecs = self.family().into_iter().filter_map(|store| match &store.kind {
-            Kind::Network(network) => Some(network.compression),
+            Kind::Network(network) => Some(network.codec()),
             _ => None,
         });
         codecs.max().unwrap_or(Codec::Plain)
@@ -198,6 +219,10 @@ impl Settings {
         self.origin.blame(match &self.kind {
             Kind::File(file) => file.prepare(self.name(), &self.origin, site),
             Kind::Network(network) => network.prepare(self.name(), &self.origin, site),
+            Kind::Hdfs(hdfs) => hdfs.prepare(self, site),
+            Kind::S3(s3) => s3.prepare(self, site),
+            Kind::Kafka(kafka) => kafka.prepare(self.name(), &self.origin, site),
+            Kind::Otlp(otlp) => otlp.prepare(self.name(), &self.origin, site),
             Kind::Failover(group) => group.prepare(group::Policy::Failover, self.codec(), site),
             Kind::RoundRobin(group) => group.prepare(group::Policy::RoundRobin, self.codec(), site),
             Kind::Multi(multi) => multi.prepare(self.codec(), site),

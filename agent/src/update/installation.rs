@@ -19,7 +19,7 @@ use super::fetch::{Contents, binary_of};
 use super::manifest::{Artifact, Release};
 use crate::config::places;
 use crate::disk;
-use crate::wire::Rollout;
+use crate::wire::native::Rollout;
 
 pub const BASE: &str = "base";
 pub const BINARY: &str = "edge-agent";
@@ -73,7 +73,7 @@ impl Installation {
         Rollout {
             release: running.map(|release| release.id),
             update_failed: failed && trial.is_none(),
-            update: trial.or(remark).map(|text| text[..text.floor_char_boundary(600)].to_owned()),
+            update: trial.or(remark).map(|text| crate::observe::clip(&text, 600).to_owned()),
         }
     }
 

@@ -41,8 +41,7 @@ impl Updater {
     fn choose(&self, manifest: &Manifest) -> Result<(Option<Release>, Option<String>)> {
         let (pin, running) = (self.outline.update()?.pin, self.state.running.as_ref().map(|release| release.id));
         // Clones often share one of the two, and seldom both.
-        let host =
-            format!("{} {}", self.outline.host, std::fs::read_to_string("/etc/machine-id").unwrap_or_default().trim());
+        let host = format!("{} {}", self.outline.host, crate::process::machine_id().unwrap_or_default());
         let chosen = manifest.choose(&host, running, pin.as_deref());
         let newest =
             manifest.releases.last().filter(|newest| Some(newest.id) != chosen.map(|release| release.id).or(running));

@@ -68,37 +68,20 @@ impl Files {
         )
     }
 
-    fn roots(&self) -> Result<Arc<RootCertStore>> {
-        let mut roots = RootCertStore::empty();
-        for certificate in read_certificates(&self.ca)? {
-            roots.add(certificate).with_context(|| format!("{} is not a CA's certificate", self.ca.display()))?;
-        }
-        Ok(roots.into())
-    }
-
-    fn key(&self) -> Result<PrivateKeyDer<'static>> {
-        PrivateKeyDer::from_pem_slice(read(&self.key)?.as_bytes())
-            .with_context(|| format!("{} holds no private key in PEM form", self.key.display()))
-    }
-
-    fn mismatch(&self) -> String {
-        format!(
-            "{} is not the key of {}; copy both from the same `cert issue`",
-            self.key.display(),
-            self.cert.display()
-        )
-    }
-
     pub fn identity(&self) -> Result<Identity> {
         Identity::of(&read_certificates(&self.cert)?[0]).with_context(|| format!("cannot read {}", self.cert.display()))
     }
 
     pub fn connector(&self) -> Result<TlsConnector> {
-        let builder = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(self.roots()?);
-        let config = builder.with_client_auth_cert(read_certificates(&self.cert)?, self.key()?);
-        Ok(Arc::new(config.with_context(|| self.mismatch())?).into())
+        Ok(Arc::new(client(roots(&self.ca)?, Some((&self.cert, &self.key)))?).into())
+    }
+
+    /// For servers that may not ask who the client is: `cert` need not exist unless it was named.
+    pub fn modest_connector(&self) -> Result<TlsConnector> {
+        match self.cert.ends_with(Files::default().cert) && !self.cert.exists() {
+            true => Ok(Arc::new(client(roots(&self.ca)?, None)?).into()),
+            false => self.connector(),
+        }
     }
 
     pub fn acceptor(&self, verify_clients: bool) -> Result<TlsAcceptor> {
@@ -108,18 +91,44 @@ impl Files {
             self.cert.display()
         );
         let verifier = match verify_clients {
-            true => WebPkiClientVerifier::builder_with_provider(self.roots()?, provider()).build()?,
+            true => WebPkiClientVerifier::builder_with_provider(roots(&self.ca)?, provider()).build()?,
             false => WebPkiClientVerifier::no_client_auth(),
         };
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier);
-        let mut config =
-            builder.with_single_cert(read_certificates(&self.cert)?, self.key()?).with_context(|| self.mismatch())?;
+        let mut config = builder
+            .with_single_cert(read_certificates(&self.cert)?, read_key(&self.key)?)
+            .with_context(|| mismatch(&self.cert, &self.key))?;
         // A resumed session would skip the check against today's CAs and clock.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         Ok(Arc::new(config).into())
     }
+}
+
+pub fn roots(ca: &Path) -> Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    for certificate in read_certificates(ca)? {
+        roots.add(certificate).with_context(|| format!("{} is not a CA's certificate", ca.display()))?;
+    }
+    Ok(roots.into())
+}
+
+/// `identity` is a certificate and its key.
+pub fn client(roots: Arc<RootCertStore>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(roots);
+    let Some((cert, key)) = identity else { return Ok(builder.with_no_client_auth()) };
+    builder.with_client_auth_cert(read_certificates(cert)?, read_key(key)?).with_context(|| mismatch(cert, key))
+}
+
+fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(read(path)?.as_bytes())
+        .with_context(|| format!("{} holds no private key in PEM form", path.display()))
+}
+
+fn mismatch(cert: &Path, key: &Path) -> String {
+    format!("{} is not the key of {}; copy both from the same `cert issue`", key.display(), cert.display())
 }
 
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {

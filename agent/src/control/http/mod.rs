@@ -59,24 +59,18 @@ impl Server {
     pub fn start(agent: &Arc<Agent>, port: Port, data_dir: &Path) -> Result<Server> {
         let server = Server { port, token: token(&data_dir.join("token"))?, crew: Crew::new() };
         let (agent, token, crew) = (agent.clone(), server.token.clone(), server.crew.clone());
-        Door { tls: None, max_connections: 512 }.open(
-            "http",
-            &server.port.0,
-            &server.crew,
-            move |connection: Connection| {
-                let (agent, token, crew) = (agent.clone(), token.clone(), crew.clone());
-                async move {
-                    let service = hyper::service::service_fn(|request| async {
-                        anyhow::Ok(respond(&agent, &token, request).await)
-                    });
-                    let mut http = hyper::server::conn::http1::Builder::new();
-                    http.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(20)).max_buf_size(32 << 10);
-                    // Clients close as they please, and that is nobody's business.
-                    crew.unless_stopping(http.serve_connection(TokioIo::new(connection.stream), service)).await;
-                    Ok(())
-                }
-            },
-        )?;
+        Door::new(None, 512).open("http", &server.port.0, &server.crew, move |connection: Connection| {
+            let (agent, token, crew) = (agent.clone(), token.clone(), crew.clone());
+            async move {
+                let service =
+                    hyper::service::service_fn(|request| async { anyhow::Ok(respond(&agent, &token, request).await) });
+                let mut http = hyper::server::conn::http1::Builder::new();
+                http.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(20)).max_buf_size(32 << 10);
+                // Clients close as they please, and that is nobody's business.
+                crew.unless_stopping(http.serve_connection(TokioIo::new(connection.stream), service)).await;
+                Ok(())
+            }
+        })?;
         Ok(server)
     }
 

@@ -12,8 +12,8 @@ use tokio::time::sleep;
 
 use crate::event::{SECOND, now};
 use crate::observe::{inert, warn_rarely};
+use crate::wire::native::{REPORT_EVERY, Report};
 use crate::wire::tls::Identity;
-use crate::wire::{REPORT_EVERY, Report};
 
 /// Past this many, the longest silent is forgotten.
 const MAX_HOSTS: usize = 50_000;
@@ -123,7 +123,7 @@ impl Hosts {
     }
 
     pub fn visit(&self, identity: Option<&Identity>, host: &str, address: Option<IpAddr>) -> Visit {
-        let short = |text: &str| inert(&text[..text.floor_char_boundary(255)]);
+        let short = |text: &str| inert(crate::observe::clip(text, 255));
         let (name, host) = (short(identity.map_or(host, |identity| &identity.name)), short(host));
         let mut entries = self.entries.lock();
         let entry = entries.entry((name.clone(), host.clone())).or_default().clone();

@@ -46,7 +46,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Settings {
-        let listen = format!("0.0.0.0:{}", crate::wire::DEFAULT_PORT).parse().expect("a valid address");
+        let listen = format!("0.0.0.0:{}", crate::wire::native::DEFAULT_PORT).parse().expect("a valid address");
         Settings {
             listen,
             interceptors: Vec::new(),
@@ -79,7 +79,7 @@ impl Settings {
     pub fn prepare(&self, common: &tls::Files) -> Result<Prepared> {
         let files = self.tls.files(&self.origin, common);
         let tls = self.origin.blame(files.as_ref().map(|files| files.acceptor(true)).transpose())?;
-        let door = Door { tls, max_connections: self.max_connections.map_or(20_000, Into::into) };
+        let door = Door::new(tls, self.max_connections.map_or(20_000, Into::into));
         let (endpoint, deny) = (self.origin.blame(self.listen.stream_endpoint(&self.origin))?, self.deny.to_vec());
         let endpoints = vec![endpoint.clone()];
         let prepared = Prepared::new(move |post| {

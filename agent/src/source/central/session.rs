@@ -18,7 +18,9 @@ use crate::event::{Frame, MAX_FRAME_SIZE};
 use crate::observe::metrics;
 use crate::source::listener::{Connection, HANDSHAKE_TIMEOUT};
 use crate::spool::Synced;
-use crate::wire::{ALLOWANCE, Closed, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
+use crate::wire::native::{
+    ALLOWANCE, Closed, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION,
+};
 
 /// How often a sender that waits hears that the collector is still there.
 const TICK: Duration = Duration::from_secs(1);

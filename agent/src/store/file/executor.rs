@@ -1,6 +1,7 @@
 //! Carries a round out on disk: plan, intend, write, sync, note. Every step may be tried again.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
@@ -11,6 +12,7 @@ use super::output::Output;
 use super::planner::{Planner, Task};
 use super::round::{Round, Sorter};
 use super::settings::Settings;
+use super::staging::{Staged, Staging};
 use super::{publish, recovery};
 use crate::event::{Bodies, now};
 use crate::{disk, observe};
@@ -20,6 +22,8 @@ pub struct Executor {
     pub ledger: Ledger,
     pub names: Names,
     pub sorter: Sorter,
+    /// Set if the files are only on their way elsewhere.
+    pub staging: Option<Arc<Staging>>,
 }
 
 /// A round that is planned.
@@ -32,9 +36,9 @@ pub struct Job {
 }
 
 impl Executor {
-    pub fn new(settings: Settings, base: &Path, ledger: Ledger) -> Executor {
-        let (names, sorter) = (Names::new(&settings), Sorter::new(&settings, base));
-        Executor { settings, ledger, names, sorter }
+    pub fn new(settings: Settings, base: &Path, ledger: Ledger, staging: Option<Arc<Staging>>) -> Executor {
+        let (names, sorter) = (Names::new(&settings, staging.is_some()), Sorter::new(&settings, base));
+        Executor { settings, ledger, names, sorter, staging }
     }
 
     fn planner(&mut self) -> (Planner<'_>, &Ledger) {
@@ -59,6 +63,7 @@ impl Executor {
 
     pub fn plan(&mut self, job: &mut Job) -> Result<()> {
         self.check_space()?;
+        self.staging.iter().try_for_each(|staging| staging.check())?;
         let (mut planner, ledger) = self.planner();
         let planned = job.round.piles.iter_mut().try_for_each(|(key, pile)| {
             let all = 0..pile.len();
@@ -95,6 +100,12 @@ impl Executor {
             file.link.iter().for_each(|link| publish::link_to(link, &self.names.working(key, file.seq)));
         }
         self.ledger.note(vec![Change::Done(job.tasks.iter().flat_map(|task| task.inode).collect())]);
+        if let Some(staging) = &self.staging {
+            for Task { step, .. } in &job.tasks {
+                let state = Staged { size: step.outcome().size, finished: false };
+                staging.set(&self.names.finished(&step.key, step.file.seq), Some(state));
+            }
+        }
         Ok(())
     }
 
@@ -226,7 +237,18 @@ impl Executor {
     }
 
     pub fn publish(&mut self) -> Result<()> {
-        publish::publish(&self.settings, &mut self.names, &mut self.ledger)
+        let Some(staging) = self.staging.as_ref().filter(|_| !self.ledger.finishing.is_empty()) else {
+            return publish::publish(&self.settings, &mut self.names, &mut self.ledger);
+        };
+        // The files are about to go, and then recovery could not find out that they were written.
+        self.ledger.sync()?;
+        let finishing = self.ledger.finishing.iter().filter(|(_, file)| file.inode != 0);
+        let files = Vec::from_iter(finishing.map(|(key, file)| self.names.finished(key, file.seq)));
+        publish::publish(&self.settings, &mut self.names, &mut self.ledger)?;
+        for path in files {
+            staging.set(&path, path.metadata().ok().map(|found| Staged { size: found.len(), finished: true }));
+        }
+        Ok(())
     }
 }
 

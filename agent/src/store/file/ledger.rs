@@ -18,7 +18,7 @@ use crate::{disk, observe};
 /// A file that is not finished.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Current {
-    pub seq: u32,
+    pub seq: u64,
     /// Zero until the file exists.
     pub inode: u64,
     pub size: u64,
@@ -165,6 +165,10 @@ impl Ledger {
         self.append(&changes, true).with_context(|| format!("cannot write {}", self.path.display()))?;
         changes.into_iter().for_each(|change| self.apply(change));
         Ok(())
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        self.append(&Vec::new(), true).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     /// Records what has happened. It needs no sync: if it is lost, recovery finds it out again.

@@ -19,21 +19,25 @@ mod recovery;
 mod retention;
 mod round;
 mod settings;
+mod staging;
 mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Prepared, Site, mailbox};
+use super::{Prepared, Site, Yard, mailbox};
+use crate::delivery::Store;
 use crate::settings::Origin;
-pub use settings::Settings;
+pub(super) use settings::settings;
+pub use settings::{Compression, Format, Newline, PathTime, SequenceValue, Settings};
+pub use staging::{Staged, Staging, Uptake, WORKING_SUFFIX};
 
 impl Settings {
     pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
-        self.check()?;
-        anyhow::ensure!(
-            site.bucket.is_some() || !self.path.has_bucket(),
-            "{{bucket}} has a value only below a bucket store"
-        );
+        self.check(site)?;
         let (settings, base, max_backoff) = (self.clone(), origin.dir(), site.max_backoff);
         // Files in another form are not continued, so the form is part of whose they are.
         let place = origin.resolve(self.path.text());
@@ -47,17 +51,28 @@ impl Settings {
             }
             let dir = yard.data_dir.join("stores");
             crate::disk::make_private_dir(&dir)?;
-            let ledger = ledger::Ledger::open(
-                dir.join(format!("{}.ledger", &crate::process::sha256_hex(identity.as_bytes())[..16])),
-            )?;
-            let (store, mailbox) = mailbox::open(&name);
-            let executor = executor::Executor::new(settings, &base, ledger);
-            let (dead, crew) = (yard.dead.clone(), yard.crew.clone());
-            let writer =
-                writer::Writer { executor, mailbox, dead, crew, max_backoff, held: Default::default(), skipped: 0 };
-            yard.crew.spawn_thread("file store", writer.run());
+            let ledger = dir.join(format!("{}.ledger", &crate::process::sha256_hex(identity.as_bytes())[..16]));
+            let store = settings.start(&name, &base, ledger, None, max_backoff, yard)?;
             yard.shared.insert(identity, store.clone());
             Ok(store)
         }))
+    }
+
+    pub(super) fn start(
+        self,
+        name: &str,
+        base: &Path,
+        ledger: PathBuf,
+        staging: Option<Arc<Staging>>,
+        max_backoff: Duration,
+        yard: &Yard,
+    ) -> Result<Arc<dyn Store>> {
+        let (store, mailbox) = mailbox::open(name);
+        let executor = executor::Executor::new(self, base, ledger::Ledger::open(ledger)?, staging);
+        let (dead, crew) = (yard.dead.clone(), yard.crew.clone());
+        let writer =
+            writer::Writer { executor, mailbox, dead, crew, max_backoff, held: Default::default(), skipped: 0 };
+        yard.crew.spawn_thread("file store", writer.run());
+        Ok(store)
     }
 }

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::settings::Settings;
 use crate::disk;
+use crate::event::{MILLISECOND, now};
 use crate::template::SEQ_MARK;
 
 pub type Key = std::sync::Arc<[u8]>;
@@ -17,15 +18,21 @@ pub type Key = std::sync::Arc<[u8]>;
 /// The digits of a number that the template did not ask for.
 const IMPLIED_WIDTH: usize = 6;
 
+/// A staged file's number is the milliseconds since 1970, then one of so many tags, drawn at each
+/// start. So names sort by time, and two collectors need not look at each other's.
+const TAGS: u64 = 1_000_000;
+
 pub struct Names {
     /// `None` if the template has no `{seq}`: then the first file has no number.
     width: Option<usize>,
     prefix: Vec<u8>,
     suffix: Vec<u8>,
     /// By the hash of a file's path without its number: one more than the highest in use.
-    next_seq: HashMap<u64, u32>,
+    next_seq: HashMap<u64, u64>,
     /// The directories whose files are in `next_seq`.
     listed: HashSet<u64>,
+    /// The last number given, where the directory does not show which are in use.
+    stamp: Option<u64>,
 }
 
 fn split_name(path: &[u8]) -> (&[u8], &[u8]) {
@@ -37,7 +44,7 @@ pub fn to_path(bytes: impl Into<Vec<u8>>) -> PathBuf {
 }
 
 impl Names {
-    pub fn new(settings: &Settings) -> Names {
+    pub fn new(settings: &Settings, staged: bool) -> Names {
         let [prefix, suffix] =
             [&settings.in_progress_prefix, &settings.in_progress_suffix].map(|text| text.clone().into_bytes());
         Names {
@@ -46,6 +53,7 @@ impl Names {
             suffix,
             next_seq: HashMap::new(),
             listed: HashSet::new(),
+            stamp: staged.then(|| crate::process::random() % TAGS),
         }
     }
 
@@ -60,7 +68,7 @@ impl Names {
         ([stem, b"_"].concat(), extension)
     }
 
-    pub fn finished(&self, key: &[u8], seq: u32) -> PathBuf {
+    pub fn finished(&self, key: &[u8], seq: u64) -> PathBuf {
         if self.width.is_none() && seq == 0 {
             return to_path(key);
         }
@@ -68,7 +76,7 @@ impl Names {
         to_path([&before, format!("{seq:0width$}").as_bytes(), after].concat())
     }
 
-    pub fn working(&self, key: &[u8], seq: u32) -> PathBuf {
+    pub fn working(&self, key: &[u8], seq: u64) -> PathBuf {
         let finished = self.finished(key, seq);
         if self.prefix.is_empty() && self.suffix.is_empty() {
             return finished;
@@ -78,7 +86,12 @@ impl Names {
     }
 
     /// A number above all that this key's files have, finished or not, ours or not.
-    pub fn claim(&mut self, key: &[u8], at_least: u32) -> io::Result<u32> {
+    pub fn claim(&mut self, key: &[u8], at_least: u64) -> io::Result<u64> {
+        if let Some(last) = &mut self.stamp {
+            let millis = (now().max(0) / MILLISECOND) as u64;
+            *last = millis.max(*last / TAGS + 1).max(at_least.div_ceil(TAGS)) * TAGS + *last % TAGS;
+            return Ok(*last);
+        }
         let dir = split_name(key).0;
         if !self.listed.contains(&xxh3_64(dir)) {
             self.list(dir)?;
@@ -96,7 +109,7 @@ impl Names {
     }
 
     /// Takes back a number that no file came of.
-    pub fn unclaim(&mut self, key: &[u8], seq: u32) {
+    pub fn unclaim(&mut self, key: &[u8], seq: u64) {
         let (before, after) = self.around_number(key);
         self.next_seq.entry(family(&before, after)).and_modify(|next| *next = seq.min(*next));
     }
@@ -113,8 +126,8 @@ impl Names {
                 end += run.len();
                 for digits in [run.len(), width].into_iter().filter(|digits| (width..=run.len()).contains(digits)) {
                     if let Some(seq) =
-                        str::from_utf8(&path[end - digits..end]).ok().and_then(|text| text.parse::<u32>().ok())
-                        && seq < u32::MAX / 2
+                        str::from_utf8(&path[end - digits..end]).ok().and_then(|text| text.parse::<u64>().ok())
+                        && seq < u64::from(u32::MAX / 2)
                     {
                         let next = self.next_seq.entry(family(&path[..end - digits], &path[end..])).or_default();
                         *next = (seq + 1).max(*next);

@@ -61,7 +61,7 @@ impl Planner<'_> {
         }
     }
 
-    fn next_file(&mut self, key: &Key, at_least: u32, pile: &Pile) -> io::Result<Current> {
+    fn next_file(&mut self, key: &Key, at_least: u64, pile: &Pile) -> io::Result<Current> {
         let Settings { rotate_every, rotate_offset, timezone, .. } = self.settings;
         let shift = rotate_offset.map_or(0, |span| span.nanos());
         let rotates =

@@ -87,7 +87,12 @@ pub struct Sorter {
 impl Sorter {
     pub fn new(settings: &Settings, base: &Path) -> Sorter {
         let renderer = |template| {
-            Renderer::for_path(template, base, settings.timezone.0.clone(), settings.round.map(|period| period.nanos()))
+            Renderer::for_path(
+                template,
+                base,
+                settings.timezone.0.clone(),
+                settings.round.map(|period| (period.nanos(), settings.round_offset.map_or(0, |span| span.nanos()))),
+            )
         };
         Sorter {
             template: settings.path.clone(),

@@ -1,58 +1,95 @@
+//! The keys of the `file` store, most of which `hdfs` and `s3` have too.
+
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::{Period, Size, Span, Zone};
+use crate::settings::{Period, Size};
+use crate::store::Site;
 use crate::template::Template;
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Settings {
+/// Declares a store's settings: `path`, the shared keys, and its own.
+macro_rules! settings {
+    (remote, $(#[$about:meta])* path, $($own:tt)*) => {
+        $crate::store::file::settings! {
+            $(#[$about])* path,
+            /// Unfinished files wait in the data directory. Past this size in all, they are finished early; 4 GiB by default.
+            pub max_staged: Option<$crate::settings::Size>,
+            $($own)*
+        }
+
+        impl Settings {
+            pub(in $crate::store) fn files(&self) -> $crate::store::file::Settings {
+                let Settings { path, timezone, round, round_offset, path_time, rotate_size, rotate_events, rotate_every,
+                    rotate_offset, close_idle, in_progress_prefix, in_progress_suffix, format,
+                    newline, sequence_value, compression, chunk_size, write_category, .. } = self.clone();
+                $crate::store::file::Settings { path, timezone, round, round_offset, path_time, rotate_size,
+                    rotate_events, rotate_every, rotate_offset, close_idle, in_progress_prefix, in_progress_suffix,
+                    format, newline, sequence_value, compression, chunk_size, write_category,
+                    symlink: None, write_meta: false, write_stats: false, keep_for: None, keep_size: None, min_free: None }
+            }
+        }
+    };
+    ($(#[$about:meta])* path, $($own:tt)*) => {
+        #[derive(Clone, Debug, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct Settings {
+            $(#[$about])*
+            pub path: $crate::template::Template,
+            /// The zone of the times in `path` and of `rotate_every`; UTC by default.
+            #[serde(default)]
+            pub timezone: $crate::settings::Zone,
+            /// Floors the time in `path` to a multiple of this.
+            pub round: Option<$crate::settings::Period>,
+            /// Moves those multiples later: with `"1d"` and `"1h"`, a day's name lasts from 01:00 to 01:00.
+            pub round_offset: Option<$crate::settings::Span>,
+            /// Whose time is in `path`: the event's, or its arrival on this machine.
+            #[serde(default)]
+            pub path_time: $crate::store::file::PathTime,
+            /// Finishes a file before it grows past this, counted before compression.
+            pub rotate_size: Option<$crate::settings::Size>,
+            /// Finishes a file once it has this many events.
+            pub rotate_events: Option<std::num::NonZeroU64>,
+            /// Finishes files on the clock: `"1h"` at each full hour, `"1d"` at midnight, `"1w"` on Monday.
+            pub rotate_every: Option<$crate::settings::Period>,
+            /// Moves those moments later: `"1h 15m"` with `"1d"` is 01:15.
+            pub rotate_offset: Option<$crate::settings::Span>,
+            /// Finishes a file that got nothing for this long; 1h by default.
+            pub close_idle: Option<$crate::settings::Period>,
+            /// Put before a file's name until it is finished.
+            #[serde(default)]
+            pub in_progress_prefix: String,
+            /// Put after a file's name until it is finished.
+            #[serde(default)]
+            pub in_progress_suffix: String,
+            /// How events are written.
+            #[serde(default)]
+            pub format: $crate::store::file::Format,
+            /// For `text`: whether a newline follows each body, none, or those that do not end with one.
+            #[serde(default)]
+            pub newline: $crate::store::file::Newline,
+            /// For `sequence`: the class of the values.
+            #[serde(default)]
+            pub sequence_value: $crate::store::file::SequenceValue,
+            /// It is not added to the name: end `path` with `.gz` or `.zst`.
+            #[serde(default)]
+            pub compression: $crate::store::file::Compression,
+            /// For `text` and `thrift`: pads with NULs so that no event crosses a multiple of this. 16 MiB for `thrift`.
+            pub chunk_size: Option<$crate::settings::Size>,
+            /// For `text`: writes the category on a line before each event, as Scribe can.
+            #[serde(default)]
+            pub write_category: bool,
+            $($own)*
+        }
+    };
+}
+pub(in crate::store) use settings;
+
+settings! {
     /// Where each event goes.
-    pub path: Template,
-    /// The zone of the times in `path` and of `rotate_every`; UTC by default.
-    #[serde(default)]
-    pub timezone: Zone,
-    /// Floors the time in `path` to a multiple of this.
-    pub round: Option<Period>,
-    /// Whose time is in `path`: the event's, or its arrival on this machine.
-    #[serde(default)]
-    pub path_time: PathTime,
-    /// Finishes a file before it grows past this, counted before compression.
-    pub rotate_size: Option<Size>,
-    /// Finishes a file once it has this many events.
-    pub rotate_events: Option<std::num::NonZeroU64>,
-    /// Finishes files on the clock: `"1h"` at each full hour, `"1d"` at midnight, `"1w"` on Monday.
-    pub rotate_every: Option<Period>,
-    /// Moves those moments later: `"1h 15m"` with `"1d"` is 01:15.
-    pub rotate_offset: Option<Span>,
-    /// Finishes a file that got nothing for this long; 1h by default.
-    pub close_idle: Option<Period>,
-    /// Put before a file's name until it is finished.
-    #[serde(default)]
-    pub in_progress_prefix: String,
-    /// Put after a file's name until it is finished.
-    #[serde(default)]
-    pub in_progress_suffix: String,
+    path,
     /// A link that points at the current file.
     pub symlink: Option<Template>,
-    /// How events are written.
-    #[serde(default)]
-    pub format: Format,
-    /// For `text`: whether a newline follows each body, none, or those that do not end with one.
-    #[serde(default)]
-    pub newline: Newline,
-    /// For `sequence`: the class of the values.
-    #[serde(default)]
-    pub sequence_value: SequenceValue,
-    /// It is not added to the name: end `path` with `.gz` or `.zst`.
-    #[serde(default)]
-    pub compression: Compression,
-    /// For `text` and `thrift`: pads with NULs so that no event crosses a multiple of this. 16 MiB for `thrift`.
-    pub chunk_size: Option<Size>,
-    /// For `text`: writes the category on a line before each event, as Scribe can.
-    #[serde(default)]
-    pub write_category: bool,
     /// For `text`: ends a finished file with `scribe_meta<new_logfile>: ` and the next one's path.
     #[serde(default)]
     pub write_meta: bool,
@@ -125,7 +162,9 @@ impl std::str::FromStr for FreeSpace {
 }
 
 impl Settings {
-    pub(super) fn check(&self) -> Result<()> {
+    pub(in crate::store) fn check(&self, site: &Site) -> Result<()> {
+        ensure!(site.bucket.is_some() || !self.path.has_bucket(), "{{bucket}} has a value only below a bucket store");
+        ensure!(self.round_offset.is_none() || self.round.is_some(), "`round_offset` needs `round`");
         let path = self.path.text();
         let (dirs, name) = path.rsplit_once('/').unwrap_or(("", path));
         ensure!(

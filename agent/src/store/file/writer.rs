@@ -39,19 +39,41 @@ pub struct Writer {
 
 impl Writer {
     pub async fn run(mut self) {
-        if self.recover().await.is_some() {
+        let _closing = self.executor.staging.as_ref().map(|staging| staging.closed.clone().drop_guard());
+        if self.recover().await.is_some() && self.open_staging().await.is_some() {
             self.mailbox.condition.up();
             self.serve().await;
             // A working name would otherwise stay for as long as the agent is stopped.
-            while self.executor.settings.has_working_name()
-                && !self.executor.ledger.files.is_empty()
-                && self.executor.ledger.intent.is_none()
-            {
-                if self.finish(Nanos::MAX).await.is_none() {
-                    break;
-                }
+            if self.executor.settings.has_working_name() {
+                self.finish_all().await;
             }
         }
+    }
+
+    /// What a crash left unfinished goes out first.
+    async fn open_staging(&mut self) -> Option<()> {
+        let Some(staging) = self.executor.staging.clone() else { return Some(()) };
+        self.finish_all().await?;
+        self.persist(&mut Job::default(), |executor, _| executor.ledger.sync()).await?;
+        staging.opened.cancel();
+        self.crew.unless_stopping(staging.room()).await?;
+        self.persist(&mut Job::default(), |_, _| staging.check()).await?;
+        Some(())
+    }
+
+    async fn make_room(&mut self) -> Option<()> {
+        let Some(staging) = self.executor.staging.clone() else { return Some(()) };
+        if staging.is_overfull() || self.executor.check_space().is_err() {
+            self.finish_all().await?;
+        }
+        self.crew.unless_stopping(staging.room()).await
+    }
+
+    async fn finish_all(&mut self) -> Option<()> {
+        while !self.executor.ledger.files.is_empty() && self.executor.ledger.intent.is_none() {
+            self.finish(Nanos::MAX).await?;
+        }
+        Some(())
     }
 
     /// Like all that follows, it returns `None` when the store is told to stop.
@@ -61,6 +83,7 @@ impl Writer {
             let wait =
                 tidy_at.map(|due| Instant::now() + Duration::from_nanos((due - now()).clamp(0, 60 * SECOND) as u64));
             if let Some(first) = crew.unless_stopping(self.next(wait)).await? {
+                self.make_room().await?;
                 let round = self.gather(first).await;
                 let keys = Vec::from_iter(round.piles.keys().cloned());
                 self.store(round).await?;

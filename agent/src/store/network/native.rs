@@ -1,14 +1,85 @@
 //! The sending end of the native protocol.
 
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use tokio::time::{Instant, sleep_until};
 
-use super::Sender;
-use super::dialer::Dialer;
-use crate::observe::inert;
-use crate::wire::{ALLOWANCE, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
+use crate::observe::{inert, metrics};
+use crate::process::Backoff;
+use crate::store::mailbox::{self, Delivery, Mailbox};
+use crate::store::{Prepared, Site};
+use crate::wire::dialer::Dialer;
+use crate::wire::native::{ALLOWANCE, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
 
-pub async fn greet(dialer: &mut Dialer, host: String) -> Result<Link> {
+pub fn prepare(name: String, dialer: Dialer, site: &Site) -> Prepared {
+    let (host, backoff) = (site.host.clone(), Backoff::new(site.max_backoff));
+    Box::new(move |yard| {
+        let (store, mailbox) = mailbox::open(&name);
+        let (report, epoch) = (yard.report.clone(), yard.epoch);
+        let sender = Sender { mailbox, dialer, queue: VecDeque::new(), ever_sent: 0, report, epoch, host };
+        yard.crew.spawn_until_stop(sender.run(backoff));
+        Ok(store)
+    })
+}
+
+struct Sender {
+    mailbox: Mailbox,
+    dialer: Dialer,
+    /// Unacknowledged, oldest first.
+    queue: VecDeque<Delivery>,
+    /// How many at the front of the queue may have reached the other side.
+    ever_sent: usize,
+    report: std::sync::Arc<dyn Fn() -> String + Send + Sync>,
+    epoch: u64,
+    host: String,
+}
+
+impl Sender {
+    /// It connects with nothing to send, too: that is how a standby is known to work, and how a
+    /// primary is known to be back.
+    async fn run(mut self, mut backoff: Backoff) {
+        const STABLE: Duration = Duration::from_secs(1);
+        loop {
+            let mut connected = None;
+            let outcome = async {
+                let link = greet(&mut self.dialer, self.host.clone()).await?;
+                connected = Some(Instant::now());
+                self.mailbox.condition.up();
+                self.drop_withdrawn();
+                converse(&mut self, link).await
+            };
+            if let Err(error) = outcome.await {
+                self.mailbox.condition.down(error);
+                if connected.is_some_and(|since| since.elapsed() > STABLE) {
+                    backoff.reset();
+                }
+                backoff.wait().await;
+                self.drop_withdrawn();
+            }
+        }
+    }
+
+    fn drop_withdrawn(&mut self) {
+        while let Ok(delivery) = self.mailbox.deliveries.try_recv() {
+            self.queue.push_back(delivery);
+        }
+        for delivery in self.queue.iter().take(self.ever_sent).filter(|delivery| delivery.done.is_closed()) {
+            metrics::MAYBE_REPEATED.with(&[]).add(delivery.parcel.frame.events());
+            self.ever_sent -= 1;
+        }
+        self.queue.retain(|delivery| !delivery.done.is_closed());
+        self.ever_sent = self.ever_sent.min(self.queue.len());
+    }
+
+    fn acknowledge_oldest(&mut self) {
+        self.ever_sent -= 1;
+        self.queue.pop_front().map(|delivery| delivery.done.send(()));
+    }
+}
+
+async fn greet(dialer: &mut Dialer, host: String) -> Result<Link> {
     let patience = dialer.timeout;
     let greet = move |stream| async move {
         let mut link = Link::new(stream, patience);
@@ -52,7 +123,7 @@ impl Credit {
 }
 
 /// Works until the connection fails, or until it is idle and the collector's name has moved.
-pub async fn converse(sender: &mut Sender, mut link: Link) -> Result<()> {
+async fn converse(sender: &mut Sender, mut link: Link) -> Result<()> {
     let (mut credit, timeout) = (Credit::default(), sender.dialer.timeout);
     let (mut report_at, mut waiting_since) = (Instant::now(), None::<Instant>);
     let (mut moved, mut leaving) = (std::pin::pin!(sender.dialer.moved()), false);

@@ -1,0 +1,42 @@
+//! Makes batches of events that arrive one by one, each with attributes of its own.
+
+use anyhow::{Result, ensure};
+
+use super::lines::push_within;
+use crate::event::{Attributes, Batch, BatchBuilder, Shared};
+
+/// Of one event's category and headers.
+pub const MAX_ATTRIBUTES: usize = 1 << 20;
+
+/// As long as events are labelled alike, as they mostly are, they need no notes.
+pub struct Gatherer {
+    limit: usize,
+    common: Vec<u8>,
+    alike: BatchBuilder,
+    rest: BatchBuilder,
+}
+
+impl Gatherer {
+    pub fn new(max_event_size: usize, expected_size: usize) -> Gatherer {
+        let alike = BatchBuilder::with_capacity(expected_size);
+        Gatherer { limit: max_event_size, common: Vec::new(), alike, rest: BatchBuilder::default() }
+    }
+
+    #[inline]
+    pub fn push(&mut self, body: &[u8], attributes: &[u8]) -> Result<()> {
+        ensure!(attributes.len() <= MAX_ATTRIBUTES, "an event's category and headers are over 1 MiB");
+        if self.alike.is_empty() {
+            attributes.clone_into(&mut self.common);
+        }
+        match self.rest.is_empty() && attributes == self.common {
+            true => push_within(self.limit, body, &[], &mut self.alike),
+            false => push_within(self.limit, body, attributes, &mut self.rest),
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, shared: Shared) -> Vec<Batch> {
+        let alike = (!self.alike.is_empty()).then(|| self.alike.finish(shared.with(Attributes(&self.common))));
+        alike.into_iter().chain((!self.rest.is_empty()).then(|| self.rest.finish(shared))).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! `kafka`: reads topics as a member of a consumer group, and commits offsets only after the
+//! spool has synced their records.
+
+mod fetch;
+mod group;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use kafka_protocol::ResponseError::{self, IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::funnel::Funnel;
+use super::taildir::StartAt;
+use super::{Prepared, Progress, Site};
+use crate::observe::Problem;
+use crate::process::Backoff;
+use crate::settings::{Address, List};
+use crate::wire::kafka::{self, Client, Sasl};
+use crate::wire::outside::Choice;
+use fetch::Fetcher;
+use group::{Group, Offsets};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// Some of the cluster's brokers, as `HOST:PORT`.
+    pub brokers: List<Address>,
+    /// What to read. An event's category is its topic, unless `category` is set.
+    #[serde(alias = "topic")]
+    pub topics: List<String>,
+    /// The consumer group, whose members share the partitions; `edge-agent` by default.
+    pub group: Option<String>,
+    /// Where to begin in a partition for which the group has no offset.
+    #[serde(default)]
+    pub start_at: StartAt,
+    /// `true` to trust the system's CAs, or a table with any of `ca`, `cert` and `key`. It is off by default.
+    pub tls: Option<Choice>,
+    /// `username`, `password`, and `mechanism`: `plain` (the default), `scram-sha-256` or `scram-sha-512`.
+    pub sasl: Option<Sasl>,
+}
+
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
+impl Settings {
+    pub fn prepare(&self, site: &Site) -> Result<Prepared> {
+        ensure!(!self.topics.is_empty(), "`topics` is empty; list at least one");
+        let client =
+            Client::new(kafka::Settings::new(&self.brokers, self.tls.as_ref(), self.sasl.as_ref(), site.origin)?);
+        let fetcher =
+            Fetcher { leaders: HashMap::new(), max_event_size: site.max_event_size, has_category: site.has_category };
+        let (settings, group) = (self.clone(), Group::new(self.group.as_deref().unwrap_or("edge-agent")));
+        Ok(Prepared::new(move |post| {
+            let problem = Problem::new(format!("source {}", post.intake.name()));
+            let (funnel, uncommitted) = (Funnel::new(post.intake, &post.crew), Offsets::new());
+            post.crew.spawn(Member { settings, client, group, fetcher, funnel, problem, uncommitted }.run(post.once));
+            Ok(())
+        }))
+    }
+}
+
+struct Member {
+    settings: Settings,
+    client: Client,
+    group: Group,
+    fetcher: Fetcher,
+    funnel: Funnel,
+    problem: Problem,
+    /// Synced here, and not yet known to the group.
+    uncommitted: Offsets,
+}
+
+fn merge(into: &mut Offsets, from: &Offsets) {
+    from.iter().for_each(|(topic, offsets)| into.entry(topic.clone()).or_default().extend(offsets));
+}
+
+impl Member {
+    async fn run(mut self, once: Option<Arc<Progress>>) {
+        let (crew, mut backoff) = (self.funnel.crew.clone(), Backoff::new(Duration::from_secs(5)));
+        while let Err(error) = self.consume(once.is_some(), &mut backoff).await {
+            // Members come and go.
+            if !matches!(error.downcast_ref(), Some(RebalanceInProgress | IllegalGeneration | UnknownMemberId)) {
+                self.problem.raise(error);
+                if let Some(progress) = &once {
+                    progress.fail();
+                    break;
+                }
+            }
+            crew.unless_stopping(backoff.wait()).await;
+        }
+        let _ = timeout(Duration::from_secs(1), async {
+            let _ = self.commit().await;
+            self.group.leave(&mut self.client).await;
+        })
+        .await;
+    }
+
+    /// One generation of the group. Returns `Ok` at the source's end.
+    async fn consume(&mut self, once: bool, backoff: &mut Backoff) -> Result<()> {
+        let (crew, intake) = (self.funnel.crew.clone(), self.funnel.intake.clone());
+        let Some(mut offsets) = crew.unless_stopping(self.join()).await.transpose()? else { return Ok(()) };
+        let (mut beaten, mut wait) = (Instant::now(), false);
+        loop {
+            let next = async {
+                self.commit().await?;
+                loop {
+                    if beaten.elapsed() >= HEARTBEAT {
+                        beaten = Instant::now();
+                        self.group.heartbeat(&mut self.client).await?;
+                        // New partitions are shared out by joining again.
+                        self.find_leaders().await?.then_some(()).ok_or(RebalanceInProgress)?;
+                    }
+                    if timeout(HEARTBEAT / 2, intake.ready()).await.is_ok() {
+                        break anyhow::Ok(
+                            self.fetcher.fetch(&mut self.client, &offsets, wait, || intake.shared()).await,
+                        );
+                    }
+                }
+            };
+            let Some(haul) = crew.unless_stopping(next).await.transpose()? else { return Ok(()) };
+            if !haul.batches.is_empty() && self.funnel.send_for_reply(haul.batches).await.await.is_err() {
+                return Ok(());
+            }
+            merge(&mut offsets, &haul.moved);
+            merge(&mut self.uncommitted, &haul.moved);
+            let rests = haul.moved.is_empty() && (haul.error.is_some() || offsets.is_empty());
+            match haul.error {
+                Some(error) if once => return Err(error),
+                Some(error) => self.problem.raise(error),
+                None if once && haul.caught_up => return Ok(()),
+                None => (self.problem.clear(), backoff.reset()).0,
+            }
+            if rests {
+                crew.unless_stopping(sleep(HEARTBEAT / 2)).await;
+            }
+            wait = haul.caught_up;
+        }
+    }
+
+    /// Returns whether each topic has as many partitions as before.
+    async fn find_leaders(&mut self) -> Result<bool> {
+        let mut same = true;
+        for (topic, leaders) in self.client.leaders(self.settings.topics.iter(), false).await? {
+            let leaders =
+                leaders.map_err(|error: ResponseError| anyhow::anyhow!("Kafka says {error} for the topic {topic}"))?;
+            let count = leaders.len();
+            same &= self.fetcher.leaders.insert(topic, leaders).is_some_and(|old| old.len() == count);
+        }
+        Ok(same)
+    }
+
+    async fn join(&mut self) -> Result<Offsets> {
+        self.find_leaders().await?;
+        let mut offsets =
+            self.group.join(&mut self.client, &self.settings.topics).await.context("cannot join the group")?;
+        let mut own = Offsets::new();
+        for (topic, partitions) in &offsets {
+            for (partition, committed) in partitions {
+                // A partition that is added while the group reads its topic is read whole.
+                let at_end = self.settings.start_at == StartAt::End && partitions.values().all(|offset| *offset < 0);
+                let start = match self.uncommitted.get(topic).and_then(|offsets| offsets.get(partition)) {
+                    Some(synced) if synced > committed => *synced,
+                    _ if *committed >= 0 => continue,
+                    _ => {
+                        self.fetcher
+                            .end(
+                                &mut self.client,
+                                topic,
+                                *partition,
+                                if at_end { fetch::LATEST } else { fetch::EARLIEST },
+                            )
+                            .await?
+                    }
+                };
+                own.entry(topic.clone()).or_default().insert(*partition, start);
+            }
+        }
+        merge(&mut offsets, &own);
+        self.uncommitted = own;
+        Ok(offsets)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        if !self.uncommitted.is_empty() {
+            self.group.commit(&mut self.client, &self.uncommitted).await?;
+            self.uncommitted.clear();
+        }
+        Ok(())
+    }
+}

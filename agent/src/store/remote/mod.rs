@@ -1,0 +1,131 @@
+//! `hdfs` and `s3`: a `file` store that writes into the data directory, and an uploader that
+//! copies its files out.
+//!
+//! The staged file is the truth, and its name is fixed before its first byte and unlike any other
+//! collector's. So an upload can be repeated or continued at any point, and adds nothing twice.
+
+pub mod hdfs;
+pub mod s3;
+mod uploader;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::file::{self, Staging, WORKING_SUFFIX};
+use super::{Kind, Prepared, Settings, Site};
+use crate::observe::Problem;
+use crate::process::sha256_hex;
+use crate::settings::Size;
+use uploader::{Remote, Uploader};
+
+const HOME: &str = "uploads";
+/// In a store's directory, beside what it has inherited.
+const OWN: &str = "own";
+
+/// Splits `scheme://authority/path`.
+fn split_url<'a>(path: &'a crate::template::Template, schemes: &[&str], example: &str) -> Result<(&'a str, &'a str)> {
+    let (scheme, rest) = path.text().split_once("://").unwrap_or_default();
+    let parts = rest.split_once('/').filter(|_| schemes.contains(&scheme));
+    let (authority, path) = parts.with_context(|| format!("`path` is an address such as {example:?}"))?;
+    ensure!(!authority.contains(['{', '%']), "fields can stand only after {scheme}://{authority}/");
+    ensure!(path.split('/').all(|name| !["", ".", ".."].contains(&name)), "`path` has an empty name, a . or a ..");
+    Ok((authority, path))
+}
+
+/// The name of a store's directory. What stands before the last dash says who may inherit it.
+fn dir_name(store: &Settings) -> Option<String> {
+    let (kind, files, endpoint) = match &store.kind {
+        Kind::Hdfs(hdfs) => ("hdfs", hdfs.files(), None),
+        Kind::S3(s3) => ("s3", s3.files(), s3.endpoint.as_ref()),
+        _ => return None,
+    };
+    let place = format!("{:?}", (files.path.text(), files.format, files.compression, endpoint));
+    let [categories, place] = [store.categories.join("\0"), place].map(|text| sha256_hex(text.as_bytes()));
+    Some(format!("{kind}-{}-{}", &categories[..8], &place[..16]))
+}
+
+fn prepare(
+    store: &Settings,
+    files: file::Settings,
+    remote: impl Remote,
+    max_staged: Option<Size>,
+    site: &Site,
+) -> Result<Prepared> {
+    let files =
+        file::Settings { in_progress_prefix: String::new(), in_progress_suffix: WORKING_SUFFIX.into(), ..files };
+    files.check(site)?;
+    let (name, dir, max_backoff) = (store.name(), dir_name(store).expect("a remote store"), site.max_backoff);
+    Ok(Box::new(move |yard| {
+        if let Some(store) = yard.shared.get(&dir) {
+            return Ok(store.clone());
+        }
+        let home = yard.data_dir.join(HOME).join(&dir);
+        crate::disk::make_private_dir(&home.join(OWN))?;
+        let staging = Arc::new(Staging::new(&name, max_staged.map_or(4 << 30, |size| size.0)));
+        let store =
+            files.start(&name, &home.join(OWN), home.join("ledger"), Some(staging.clone()), max_backoff, yard)?;
+        let uploader = Uploader::new(&name, remote, home, staging, max_backoff);
+        yard.crew.spawn(uploader.run(yard.crew.clone(), yard.once));
+        yard.shared.insert(dir, store.clone());
+        Ok(store)
+    }))
+}
+
+/// Before a configuration's stores start: passes the files of each store that is gone to one of
+/// the same type and categories, and reports those that nobody takes.
+pub fn inherit(data_dir: &Path, stores: &[Settings]) -> Result<Vec<Problem>> {
+    crate::observe::metrics::STAGED.replace([]);
+    let (home, mut problems) = (data_dir.join(HOME), Vec::new());
+    let wanted = Vec::from_iter(stores.iter().flat_map(Settings::family).filter_map(dir_name));
+    for dir in children(&home)? {
+        let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if wanted.contains(&name) {
+            continue;
+        }
+        let family = |name: &str| name.rsplit_once('-').map(|(family, _)| family.to_owned());
+        let heirs = wanted.iter().filter(|other| family(other) == family(&name));
+        // A store that is new is likelier to be the old one, corrected.
+        let heir = heirs.min_by_key(|heir| home.join(heir).exists()).map(|heir| home.join(heir));
+        let roots = Vec::from_iter(children(&dir)?.into_iter().filter(|root| !files_under(root).is_empty()));
+        if heir.is_none() && !roots.is_empty() {
+            let problem = Problem::new("uploads");
+            problem.raise(format_args!(
+                "the files under {} were not uploaded before their store was removed; put it back, or copy and delete them",
+                dir.display()
+            ));
+            problems.push(problem);
+            continue;
+        }
+        for (root, heir) in roots.iter().zip(heir.iter().cycle()) {
+            let place = heir.join(format!("{:016x}", crate::process::random()));
+            crate::disk::make_private_dir(heir)?;
+            std::fs::rename(root, &place).and_then(|()| crate::disk::sync_parent(&place))?;
+        }
+        std::fs::remove_dir_all(&dir).with_context(|| format!("cannot delete {}", dir.display()))?;
+    }
+    Ok(problems)
+}
+
+fn children(dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = crate::disk::existing(dir.read_dir()).with_context(|| format!("cannot read {}", dir.display()))?;
+    Ok(entries.into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir()).collect())
+}
+
+/// On its way it removes the directories that have long been empty.
+fn files_under(dir: &Path) -> Vec<(PathBuf, u64)> {
+    let mut files = Vec::new();
+    for entry in dir.read_dir().into_iter().flatten().flatten() {
+        let Ok(found) = entry.metadata() else { continue };
+        if !found.is_dir() {
+            files.push((entry.path(), found.len()));
+            continue;
+        }
+        files.extend(files_under(&entry.path()));
+        if found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 3600)) {
+            let _ = std::fs::remove_dir(entry.path());
+        }
+    }
+    files
+}

@@ -1,0 +1,159 @@
+"""The kafka store and source, against librdkafka's mock cluster, with kcat on the other side."""
+
+import contextlib
+import ctypes
+import socket
+import ssl
+import struct
+import subprocess
+import threading
+
+import pytest
+from rig import append, file, free_port, needs_servers, network, numbered, tail, wait_for
+from servers import Kafka
+
+pytestmark = needs_servers
+PRODUCE, NOT_ENOUGH_REPLICAS, MESSAGE_TOO_LARGE = 0, 19, 10
+
+
+@pytest.fixture
+def kafka(rig):
+    rig.closers.append(Kafka())
+    return rig.closers[-1]
+
+
+def kcat(kafka, *words, **options):
+    command = ["kcat", "-q", "-b", ",".join(kafka.brokers), *words]
+    return subprocess.run(command, capture_output=True, timeout=60, check=True, **options).stdout
+
+
+def consume(kafka, topic, form="%s\n"):
+    return kcat(kafka, "-C", "-e", "-t", topic, "-f", form)
+
+
+def fail_next(kafka, *errors):
+    kafka.mock("push_request_errors_array", PRODUCE, ctypes.c_size_t(len(errors)), (ctypes.c_int * len(errors))(*errors))
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip", "snappy", "lz4", "zstd"])
+def test_topics_keys_and_headers(rig, kafka, compression):
+    append(rig.input, numbered(0, 5000))
+    store = {"type": "kafka", "brokers": kafka.brokers, "topic": "logs.{category}", "key": "{host}"}
+    rig.agent(tail(category="web"), store | {"compression": compression}, host="h").once()
+    assert consume(kafka, "logs.web") == numbered(0, 5000)
+    assert set(consume(kafka, "logs.web", "%k %h\n").splitlines()) == {f"h host=h,file={rig.dir}/agent/../in.log".encode()}
+
+
+def test_errors_and_an_outage_lose_nothing(rig, kafka):
+    agent = rig.agent(store={"type": "kafka", "brokers": kafka.brokers, "topic": "t", "key": "k"}).start()
+    fail_next(kafka, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS)
+    append(rig.input, numbered(0, 1000))
+    wait_for(lambda: agent.status()["events"]["delivered"] == 1000, what=agent.log)
+    kafka.mock("broker_set_down", -1)
+    append(rig.input, numbered(1000, 2000))
+    wait_for(lambda: agent.status()["problems"], 60, agent.log)
+    kafka.mock("broker_set_up", -1)
+    wait_for(lambda: agent.status()["events"]["delivered"] == 2000, 60, agent.log)
+    assert consume(kafka, "t") == numbered(0, 2000)
+
+
+def test_what_kafka_never_takes_is_a_dead_letter(rig, kafka):
+    append(rig.input, "t 1\nno/topic 2\nt 3\n")
+    topics = [{"type": "extract", "pattern": r"^(?<topic>\S+)"}]
+    store = {"type": "kafka", "brokers": kafka.brokers, "topic": "{header.topic}", "key": "k"}
+    agent = rig.agent(tail(interceptors=topics), store)
+    assert "dead letters 1" in agent.once().stdout
+    append(rig.input, "t 4\n")
+    fail_next(kafka, MESSAGE_TOO_LARGE)
+    assert "dead letters 1" in agent.once().stdout
+    assert consume(kafka, "t") == b"t 1\nt 3\n"
+
+
+def test_the_source_commits_only_what_is_synced(rig, kafka):
+    def produce(start, stop):
+        lines = b"".join(b"k:" + line for line in numbered(start, stop).splitlines(keepends=True))
+        kcat(kafka, "-P", "-t", "in", "-K", ":", "-H", "zone=eu", "-z", "gzip", input=lines)
+
+    produce(0, 3000)
+    agent = rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, network(free_port()))
+    agent.configure(spool={"max_size": "1KiB"}).start()
+    wait_for(lambda: agent.status()["sources"][0]["paused"], 60, agent.log)
+    produce(3000, 6000)
+    agent.stop()
+    agent.configure(store=[file(format="json")], spool={}).once()
+    events = agent.events()
+    assert [it["body"] for it in events] == numbered(0, 6000).decode().splitlines()
+    assert events[0]["category"] == "in" and events[0]["headers"].items() >= {"key": "k", "zone": "eu"}.items()
+
+
+def test_keys_have_the_partitions_that_other_clients_give_them(rig, kafka):
+    keys = [f"key{'é' * (n % 5)}{n}" for n in range(200)]
+    lines = "".join(f"{key}:\n" for key in keys)
+    kcat(kafka, "-P", "-t", "theirs", "-K", ":", "-X", "partitioner=murmur2", input=lines.encode())
+    append(rig.input, lines)
+    store = {"type": "kafka", "brokers": kafka.brokers, "topic": "ours", "key": "{header.k}"}
+    rig.agent(tail(interceptors=[{"type": "extract", "pattern": "^(?<k>[^:]+)"}]), store).once()
+    ours, theirs = (sorted(consume(kafka, topic, "%k %p\n").splitlines()) for topic in ("ours", "theirs"))
+    assert ours == theirs and len(ours) == 200
+
+
+def test_two_members_share_a_topic_in_every_compression(rig, kafka):
+    kafka.mock("topic_create", b"in", 4, 1)
+    agents = [rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, name=it).start() for it in "ab"]
+    for partition, codec in enumerate(["none", "snappy", "lz4", "zstd"]):
+        kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
+    for agent in agents:
+        assert sorted(agent.wait_for_lines(2000, 60)) == sorted(numbered(0, 1000).splitlines() * 2)
+
+
+def guard(listener, context, broker, passwords):
+    """The mock has no TLS or SASL, so this does both in front of it, as the protocol's guide describes."""
+
+    def take(stream):
+        return stream.recv(struct.unpack(">i", stream.recv(4))[0])
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+
+    def serve(client):
+        with contextlib.suppress(OSError, struct.error), context.wrap_socket(client, server_side=True) as client:
+            while True:
+                request = take(client)
+                key, admitted = struct.unpack(">h", request[:2])[0], request.rsplit(b"\0", 1)[-1] in passwords
+                if key == 18:
+                    reply = b"\0\0\0\0\0\5" + struct.pack(">15h", 0, 3, 7, 3, 0, 8, 17, 0, 1, 22, 0, 1, 36, 0, 1)
+                elif key == 17:
+                    reply = b"\0\0\0\0\0\1\0\5PLAIN"
+                else:
+                    reply = (b"\0\0\xff\xff" if admitted else b"\0\x3a\0\6denied") + bytes(12)
+                client.sendall(struct.pack(">i", len(reply) + 4) + request[4:8] + reply)
+                if key == 36:
+                    break
+            with socket.create_connection(("127.0.0.1", broker)) as server:
+                threading.Thread(target=pump, args=(server, client), daemon=True).start()
+                admitted and pump(client, server)
+
+    with contextlib.suppress(OSError):
+        while True:
+            threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+
+def test_tls_and_a_password_that_is_refused_at_first(rig):
+    kafka, port, passwords = Kafka(brokers=1), free_port(), []
+    rig.issue("broker", "--collector", "--san", "127.0.0.1")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(rig.dir / "broker/tls/cert.pem", rig.dir / "broker/tls/key.pem")
+    listener, broker = socket.create_server(("127.0.0.1", port)), int(kafka.brokers[0].split(":")[1])
+    rig.closers += [listener, kafka]
+    threading.Thread(target=guard, args=(listener, context, broker, passwords), daemon=True).start()
+    kafka.mock("broker_set_host_port", 1, b"127.0.0.1", port)
+    append(rig.input, "a\n")
+    security = {"tls": {"ca": "tls/ca.pem"}, "sasl": {"username": "u", "password": "hunter2"}}
+    agent = rig.agent(store={"type": "kafka", "brokers": f"127.0.0.1:{port}", "topic": "t", **security}).start()
+    wait_for(lambda: "denied" in str(agent.status()["problems"]), what=agent.log)
+    passwords.append(b"hunter2")
+    wait_for(lambda: agent.status()["events"]["delivered"] == 1, what=agent.log)
+    kafka.mock("broker_set_host_port", 1, b"127.0.0.1", broker)
+    assert consume(kafka, "t") == b"a\n" and "hunter2" not in agent.log()

@@ -1,0 +1,70 @@
+"""The s3 store, against MinIO."""
+
+import gzip
+import random
+
+import pytest
+from rig import append, file, free_port, kill_often, needs_servers, numbered, tail, wait_for
+from servers import Minio
+
+pytestmark = needs_servers
+
+
+@pytest.fixture
+def minio(rig):
+    rig.closers.append(Minio(rig.dir / "minio", free_port))
+    return rig.closers[-1]
+
+
+def objects(minio):
+    from minio import Minio as Client
+
+    client = Client(f"127.0.0.1:{minio.port}", minio.KEY, minio.SECRET, secure=False, region="us-east-1")
+    listed = client.list_objects("logs", recursive=True)
+    return {it.object_name: client.get_object("logs", it.object_name).read() for it in listed}
+
+
+def test_each_line_once_across_kills(rig, minio):
+    store = minio.store("{category}/%F_{seq}.gz") | {"compression": "gzip", "rotate_size": "200KiB"}
+    agent = rig.agent(tail(category="../a b"), store)
+    written = kill_often(rig, agent, times=12)
+    stored = objects(minio)
+    assert len(stored) > 12 and all(name.startswith("%2E.%2Fa b/") for name in stored)
+    assert gzip.decompress(b"".join(stored.values())) == written
+    assert not [path for path in agent.files("state/uploads") if path.name != "ledger"]
+
+
+def test_a_large_object_goes_in_parts(rig, minio):
+    lines = b"".join(random.Random(n).randbytes(5000).hex().encode() + b"\n" for n in range(3000))
+    append(rig.input, lines)
+    rig.agent(store=minio.store("all.log")).once()
+    assert list(objects(minio).values()) == [lines]
+
+
+def test_an_outage_and_a_refused_key_lose_nothing(rig, minio):
+    store = minio.store("{seq}") | {"rotate_every": "1s"}
+    append(rig.input, numbered(0, 100))
+    agent = rig.agent(store=store | {"secret_access_key": "mistyped"}).start()
+    wait_for(lambda: "SignatureDoesNotMatch" in str(agent.status()["problems"]), what=agent.log)
+    assert "mistyped" not in agent.log() + str(agent.status())
+    agent.reload(store=[store])
+    wait_for(lambda: objects(minio))
+    minio.close()
+    append(rig.input, numbered(100, 200))
+    wait_for(lambda: "cannot reach S3" in str(agent.status()["problems"]), what=agent.log)
+    append(rig.input, numbered(200, 300))
+    wait_for(lambda: not agent.status()["delivering"])
+    minio.start()
+    wait_for(lambda: b"".join(objects(minio).values()) == numbered(0, 300), 60, agent.log)
+
+
+def test_staged_files_outlive_a_change_of_the_store(rig, minio):
+    agent = rig.agent(store=minio.store("old/{seq}")).start()
+    append(rig.input, "a\n")
+    wait_for(lambda: agent.status()["events"]["delivered"])
+    minio.close()
+    agent.reload(store=[file()])
+    assert "were not uploaded" in str(agent.status()["problems"])
+    minio.start()
+    agent.reload(store=[minio.store("new/{seq}")])
+    assert [(name[:4], body) for name, body in wait_for(lambda: objects(minio)).items()] == [("old/", b"a\n")]
