@@ -17,6 +17,8 @@ use serde::de::DeserializeOwned;
 pub const MAGIC: &[u8; 4] = b"\xe5ea\x9d";
 const FORMAT_VERSION: u32 = 1;
 const HEADER_SIZE: usize = 16;
+/// Cached pages are freed in runs of up to this size, and only whole.
+const RUN: u64 = 2 << 20;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let header = [*MAGIC, [0; 4], FORMAT_VERSION.to_le_bytes(), [0; 4]].concat();
@@ -101,10 +103,12 @@ pub fn save_twice(path: &Path, record: &[u8]) -> io::Result<()> {
 }
 
 pub fn load_either<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    match load(path)? {
-        None => load(&path.with_extension("spare")),
-        found => Ok(found),
+    let found = load(path)?.map_or_else(|| load(&path.with_extension("spare")), |found| Ok(Some(found)))?;
+    // A process may have been killed between its rename and its sync.
+    if found.is_some() {
+        sync_parent(path).with_context(|| format!("cannot sync {}", path.display()))?;
     }
+    Ok(found)
 }
 
 /// Gives `path` the new contents or leaves the old, whenever the power fails.
@@ -154,12 +158,23 @@ pub fn rename_exclusively(from: &Path, to: &Path) -> io::Result<()> {
 pub fn uncache(file: &File, range: std::ops::Range<u64>) {
     /// Less is left for whoever follows the file.
     const WORTH_IT: u64 = 256 << 10;
-    /// Pages are freed in runs of up to this size, and only whole.
-    const RUN: u64 = 2 << 20;
     if range.end.saturating_sub(range.start) >= WORTH_IT {
         let start = range.start - range.start % RUN;
         let _ = rustix::fs::fadvise(file, start, (range.end - start).try_into().ok(), rustix::fs::Advice::DontNeed);
     }
+}
+
+pub fn sync_file_system(file: &File) -> io::Result<()> {
+    // SAFETY: it takes one descriptor, which is open. Through the C library, the simulation sees it.
+    match unsafe { libc::syncfs(std::os::fd::AsRawFd::as_raw_fd(file)) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Makes the next reads come from the disk. Pages whose sync failed would look written otherwise.
+pub fn distrust_cache(file: &File, from: u64) {
+    let _ = rustix::fs::fadvise(file, from - from % RUN, None, rustix::fs::Advice::DontNeed);
 }
 
 pub fn sync_parent(path: &Path) -> io::Result<()> {
@@ -170,15 +185,18 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 /// Makes a directory that only this user can enter, and any missing parents, durably.
 pub fn make_private_dir(path: &Path) -> Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.is_dir()).collect();
+    // The last one that exists may be the work of a process that was killed before its sync.
+    let made = path.ancestors().nth(missing.len()).and_then(|dir| File::open(dir.parent()?).ok());
+    let synced = made.map_or(Ok(()), |parent| parent.sync_all());
     let make = |dir: &Path| {
         let mode = if dir == path { 0o700 } else { 0o777 };
         fs::DirBuilder::new().recursive(true).mode(mode).create(dir)?;
         sync_parent(dir)
     };
-    missing
-        .into_iter()
-        .rev()
-        .try_for_each(make)
+    // Not every file system syncs directories, and one high up may be read-only.
+    synced
+        .or_else(|error| if error.raw_os_error() == Some(libc::EIO) { Err(error) } else { Ok(()) })
+        .and_then(|()| missing.into_iter().rev().try_for_each(make))
         .with_context(|| format!("cannot create {}; choose a place where this user can write", path.display()))
 }
 

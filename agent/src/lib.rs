@@ -17,6 +17,8 @@ mod plugin;
 mod process;
 mod route;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod spool;
 mod store;

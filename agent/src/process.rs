@@ -6,6 +6,17 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+#[cfg(test)]
+use crate::simulation::{adopt, is_running as is_simulated};
+#[cfg(not(test))]
+use std::convert::identity as adopt;
+
+/// The tests' simulation has one thread, and draws all chance from its seed.
+#[cfg(not(test))]
+fn is_simulated() -> bool {
+    false
+}
+
 pub static VERSION: OnceLock<&str> = OnceLock::new();
 
 pub fn version() -> &'static str {
@@ -36,8 +47,21 @@ pub fn machine_id() -> Option<String> {
 
 /// From the kernel, so that clones of one machine image draw different numbers.
 pub fn random() -> u64 {
+    if is_simulated() {
+        return fastrand::u64(..);
+    }
     let bytes = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
     u64::from_le_bytes(bytes.expect("the kernel gives random bytes").expose())
+}
+
+/// Runs a task that blocks, on a thread and a timer of its own.
+pub fn detach(name: &str, task: impl Future<Output = ()> + Send + 'static) -> Option<std::thread::JoinHandle<()>> {
+    if is_simulated() {
+        Crew::new().spawn(task);
+        return None;
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().expect("it needs no resources");
+    Some(thread(name, move || runtime.block_on(task)))
 }
 
 pub fn thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::thread::JoinHandle<()> {
@@ -46,6 +70,9 @@ pub fn thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::thread::
 
 /// Runs work that blocks or computes, away from the threads that serve the network.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    if is_simulated() {
+        return work();
+    }
     match tokio::task::spawn_blocking(work).await {
         Ok(result) => result,
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
@@ -75,7 +102,7 @@ impl Crew {
 
     /// Starts a task that watches [`Crew::stopping`] itself.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.members.spawn_on(task, &self.runtime);
+        self.members.spawn_on(adopt(task), &self.runtime);
     }
 
     /// Starts a task that is dropped wherever it waits when the crew stops.
@@ -86,6 +113,9 @@ impl Crew {
 
     /// Runs a task that blocks, on a thread of its own.
     pub fn spawn_thread(&self, name: &str, task: impl Future<Output = ()> + Send + 'static) {
+        if is_simulated() {
+            return self.spawn(task);
+        }
         let (membership, runtime) = (self.members.token(), self.runtime.clone());
         thread(name, move || {
             runtime.block_on(task);

@@ -39,6 +39,10 @@ pub const SECOND: Nanos = 1_000_000_000;
 pub const MILLISECOND: Nanos = SECOND / 1000;
 
 pub fn now() -> Nanos {
+    #[cfg(test)]
+    if let Some(simulated) = crate::simulation::now() {
+        return simulated;
+    }
     jiff::Timestamp::now().as_nanosecond() as Nanos
 }
 

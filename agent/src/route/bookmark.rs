@@ -27,7 +27,9 @@ pub struct Bookmark {
 
 impl Bookmark {
     pub fn open(path: &Path, start: Position, spool: &Spool) -> Result<Bookmark> {
-        let saved: Option<Position> = disk::load(path)?;
+        // A power cut before its first sync leaves zeros, which are no damage.
+        let is_blank = std::fs::read(path).is_ok_and(|bytes| bytes.iter().all(|byte| *byte == 0));
+        let saved: Option<Position> = if is_blank { None } else { disk::load(path)? };
         let reader = spool.reader(saved.unwrap_or(start));
         let file = File::options().write(true).create(true).truncate(false).open(path);
         let bookmark = Bookmark {

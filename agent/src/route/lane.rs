@@ -13,6 +13,7 @@ use super::plan::Leg;
 use crate::dead_letters;
 use crate::delivery::{Lease, Parcel, Receipt, WINDOW_FRAMES};
 use crate::event::Frame;
+use crate::process::{Crew, blocking};
 use crate::spool::{Position, Spool};
 
 /// How many bytes of frames a store may hold unconfirmed. It fills 80 MB/s at a 50 ms round trip.
@@ -109,7 +110,7 @@ async fn syncing<T>(bookmark: &Arc<Bookmark>, due: &mut Option<Instant>, future:
             return result;
         }
         let bookmark = bookmark.clone();
-        tokio::task::spawn_blocking(move || bookmark.sync());
+        Crew::new().spawn(blocking(move || bookmark.sync()));
         *due = None;
     }
     future.await

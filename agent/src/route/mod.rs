@@ -46,6 +46,8 @@ pub struct Router {
     spool: Spool,
     pub dead_end: Arc<dyn Store>,
     plan: Plan,
+    /// A save has failed, so the file may hold another plan.
+    in_doubt: bool,
     /// By leg. They outlive the lanes, so the spool keeps its backlog through a reload.
     bookmarks: BTreeMap<u64, Arc<Bookmark>>,
     tally: Arc<Tally>,
@@ -79,7 +81,8 @@ impl Router {
         let dead_end = Arc::new(dead_end::DeadEnd(Inlet::new(dead).into()));
         let tally = Arc::new(Tally { copies: metrics::ADDED.with(&["(routes)"]), ..Tally::default() });
         spool.observe(Arc::<Tally>::downgrade(&tally));
-        let mut router = Router { dir: dir.to_owned(), spool, dead_end, plan, bookmarks: BTreeMap::new(), tally };
+        let mut router =
+            Router { dir: dir.to_owned(), spool, dead_end, plan, in_doubt: false, bookmarks: BTreeMap::new(), tally };
         router.open_bookmarks()?;
         Ok(router)
     }
@@ -100,12 +103,13 @@ impl Router {
     /// Routes what is committed from now on by `routes`. No lane may be running.
     pub fn adopt(&mut self, routes: &Routes) -> Result<()> {
         let plan = self.plan.changed_to(routes, self.spool.head(), |leg| self.position(leg));
-        if plan == self.plan {
+        if plan == self.plan && !self.in_doubt {
             return Ok(());
         }
         let path = self.dir.join("plan");
+        self.in_doubt = true;
         disk::save_twice(&path, &disk::encode(&plan)).with_context(|| format!("cannot write {}", path.display()))?;
-        self.plan = plan;
+        (self.plan, self.in_doubt) = (plan, false);
         self.open_bookmarks()?;
         let legs = &self.plan.legs;
         let ended = self.bookmarks.extract_if(.., |id, _| legs.iter().all(|leg| leg.id != *id));

@@ -19,14 +19,15 @@ mod writer;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
 
 use crate::event::{Frame, Nanos};
 pub use reader::{Hold, Reader};
@@ -162,7 +163,7 @@ struct Core {
     dir: PathBuf,
     epoch: u64,
     state: Mutex<State>,
-    work: Condvar,
+    work: Notify,
     committed: Notify,
     room: Notify,
     writer: Mutex<Option<std::thread::JoinHandle<()>>>,
@@ -181,14 +182,14 @@ impl Spool {
             dir: dir.to_owned(),
             epoch: crate::process::random(),
             state: Mutex::new(State { limits, ..state }),
-            work: Condvar::new(),
+            work: Notify::new(),
             committed: Notify::new(),
             room: Notify::new(),
             writer: Mutex::new(None),
         });
         let mut writer = writer::Writer::new(name, core.clone());
         writer.check_room();
-        *core.writer.lock() = Some(crate::process::thread("spool", move || (writer.run(), drop(lock)).0));
+        *core.writer.lock() = crate::process::detach("spool", async move { (writer.run().await, drop(lock)).0 });
         Ok(Spool(core))
     }
 
@@ -318,6 +319,11 @@ impl State {
     /// With no reader, as between two configurations, nothing is released.
     fn released_seq(&self) -> u64 {
         self.readers.values().map(|reader| reader.released_seq).min().unwrap_or(self.floor_seq)
+    }
+
+    /// Someone waits for the next commit.
+    fn is_pressed(&self) -> bool {
+        self.closing || self.queue.iter().any(|(entry, _)| entry.urgent)
     }
 
     fn readers_keep_up(&self) -> bool {

@@ -51,6 +51,7 @@ pub fn recover(dir: &Path) -> Result<State> {
             if segment.first_seq == snapshot.covers.0 {
                 scanner.offset = snapshot.covers.1.min(segment.size);
             }
+            disk::distrust_cache(&scanner.file, scanner.offset);
             let next_seq = segments.get(index + 1).map(|next| next.first_seq);
             replay(dir, &mut scanner, segment.size, next_seq, &mut state)?;
             // After a kill the last commit may be whole but only in the page cache.

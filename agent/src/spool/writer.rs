@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytesize::ByteSize;
+use tokio::time::{Instant, timeout_at};
 
 use super::recovery::{Snapshot, snapshot_path};
 use super::segment::{self, Commit, Scanner};
@@ -52,12 +53,12 @@ impl Writer {
         }
     }
 
-    pub fn run(mut self) {
+    pub async fn run(mut self) {
         loop {
-            let closing = self.wait_for_work();
-            self.wait_for_readers();
+            let closing = self.wait_for_work().await;
+            self.wait_for_readers().await;
             // A later commit would move cursors past what this one held.
-            if !self.commit_queue() {
+            if !self.commit_queue().await {
                 return self.core.state.lock().queue.clear();
             }
             if let Err(error) = self.free_segments(closing) {
@@ -70,48 +71,53 @@ impl Writer {
         }
     }
 
-    /// Returns whether the spool is closing.
-    fn wait_for_work(&self) -> bool {
-        let mut state = self.core.state.lock();
-        loop {
-            let urgent = state.queue.iter().any(|(entry, _)| entry.urgent);
-            if std::mem::take(&mut state.poked) || state.closing || urgent || state.queued_bytes >= WORTH_A_SYNC {
-                return state.closing;
+    /// Returns false if the deadline comes first.
+    async fn wait_until(&self, deadline: Instant, ready: impl Fn(&State) -> bool) -> bool {
+        while !ready(&self.core.state.lock()) {
+            if timeout_at(deadline, self.core.work.notified()).await.is_err() {
+                return false;
             }
-            let deadline = match state.queue.is_empty() {
-                false => self.last_commit + PACE,
-                // Nobody tells when the disk has room again.
-                true if state.full_since.is_some() => Instant::now() + RETRY,
-                true => {
-                    self.core.work.wait(&mut state);
-                    continue;
+        }
+        true
+    }
+
+    /// Returns whether the spool is closing.
+    async fn wait_for_work(&self) -> bool {
+        loop {
+            let deadline = {
+                let mut state = self.core.state.lock();
+                if std::mem::take(&mut state.poked) || state.is_pressed() || state.queued_bytes >= WORTH_A_SYNC {
+                    return state.closing;
                 }
+                // Nobody tells when the disk has room again.
+                let retry = state.full_since.map(|_| Instant::now() + RETRY);
+                (!state.queue.is_empty()).then(|| self.last_commit + PACE).or(retry)
             };
-            if self.core.work.wait_until(&mut state, deadline).timed_out() {
-                return state.closing;
+            match deadline {
+                None => self.core.work.notified().await,
+                Some(due) if due > Instant::now() && timeout_at(due, self.core.work.notified()).await.is_ok() => {}
+                Some(_) => return self.core.state.lock().closing,
             }
         }
     }
 
     /// A flood that outran the stores would arrive no sooner. It would be read back from the disk,
     /// and stand before every quiet source's events. A store that does not move is not waited for.
-    fn wait_for_readers(&mut self) {
-        let mut state = self.core.state.lock();
-        let slowest = state.read_seq();
-        if state.queued_bytes < WORTH_A_SYNC || self.stalled_at == Some(slowest) {
-            return;
-        }
-        let worth_waiting = |state: &mut State| {
-            state.outruns_readers() && !state.closing && !state.queue.iter().any(|(entry, _)| entry.urgent)
+    async fn wait_for_readers(&mut self) {
+        let slowest = {
+            let mut state = self.core.state.lock();
+            state.awaiting_readers = state.queued_bytes >= WORTH_A_SYNC && self.stalled_at != Some(state.read_seq());
+            state.awaiting_readers.then(|| state.read_seq())
         };
-        state.awaiting_readers = true;
-        let waited = self.core.work.wait_while_for(&mut state, worth_waiting, PATIENCE);
-        state.awaiting_readers = false;
-        self.stalled_at = waited.timed_out().then_some(slowest);
+        if slowest.is_some() {
+            let moved = self.wait_until(Instant::now() + PATIENCE, |it| !it.outruns_readers() || it.is_pressed()).await;
+            self.core.state.lock().awaiting_readers = false;
+            self.stalled_at = slowest.filter(|_| !moved);
+        }
     }
 
     /// Returns false if the spool closed before the commit could be made.
-    fn commit_queue(&mut self) -> bool {
+    async fn commit_queue(&mut self) -> bool {
         let queue = {
             let mut state = self.core.state.lock();
             state.queued_bytes = 0;
@@ -125,13 +131,13 @@ impl Writer {
             waiting.push(done);
         }
         let cursors: Vec<_> = cursors.into_iter().map(|(key, value)| Cursor { key, value }).collect();
-        let synced = (frames.is_empty() && cursors.is_empty()) || self.commit(frames, cursors);
+        let synced = (frames.is_empty() && cursors.is_empty()) || self.commit(frames, cursors).await;
         waiting.into_iter().filter(|_| synced).for_each(|done| _ = done.send(()));
         synced
     }
 
     /// Tries until the commit is synced, or returns false if the spool closes first.
-    fn commit(&mut self, frames: Vec<Frame>, cursors: Vec<Cursor>) -> bool {
+    async fn commit(&mut self, frames: Vec<Frame>, cursors: Vec<Cursor>) -> bool {
         self.last_commit = Instant::now();
         let first = {
             let mut state = self.core.state.lock();
@@ -143,7 +149,7 @@ impl Writer {
         let size = loop {
             match self.write(&mut commit, &frames) {
                 Ok(size) => break size,
-                Err(error) if self.survive(&commit, &error) => {}
+                Err(error) if self.survive(&commit, &error).await => {}
                 Err(_) => return false,
             }
         };
@@ -214,20 +220,18 @@ impl Writer {
 
     /// A failed sync may have dropped the pages, so the commit is written again elsewhere.
     /// Returns whether to try again.
-    fn survive(&mut self, commit: &Commit, error: &io::Error) -> bool {
+    async fn survive(&mut self, commit: &Commit, error: &io::Error) -> bool {
         if let Some(file) = self.active.take() {
             let _ = file.set_len(commit.place.1);
         }
         let dir = self.core.dir.display();
         self.failure.raise(format_args!("cannot write in {dir}: {error}; sources are paused until it can"));
         let _ = self.free_segments(false);
-        let mut state = self.core.state.lock();
-        state.full_since.get_or_insert_with(Instant::now);
-        if state.closing {
+        self.core.state.lock().full_since.get_or_insert_with(Instant::now);
+        if self.core.state.lock().closing {
             return false;
         }
-        let retry = Instant::now() + RETRY;
-        self.core.work.wait_while_until(&mut state, |state| !state.closing, retry);
+        self.wait_until(Instant::now() + RETRY, |state| state.closing).await;
         true
     }
 

@@ -82,7 +82,7 @@ impl<C: Courier> Driver<C> {
             } else {
                 self.mailbox.condition.offer()
             }
-            while let Some(load) = self.gather().await
+            while let load = self.gather().await
                 && self.deliver(&load).await
             {
                 load.into_iter().for_each(|delivery| _ = delivery.done.send(()));
@@ -93,11 +93,11 @@ impl<C: Courier> Driver<C> {
     }
 
     /// Small parcels travel together.
-    async fn gather(&mut self) -> Option<Vec<Delivery>> {
+    async fn gather(&mut self) -> Vec<Delivery> {
         let (mut load, mut size) = (Vec::new(), 0);
         while size < self.portion.bytes / 2 {
             let delivery = match load.is_empty() {
-                true => self.mailbox.deliveries.recv().await?,
+                true => self.mailbox.next().await,
                 false if let Ok(delivery) = self.mailbox.deliveries.try_recv() => delivery,
                 false => break,
             };
@@ -106,7 +106,7 @@ impl<C: Courier> Driver<C> {
                 load.push(delivery);
             }
         }
-        Some(load)
+        load
     }
 
     /// Returns false if the parcels were withdrawn first.

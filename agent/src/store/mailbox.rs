@@ -20,6 +20,16 @@ pub struct Mailbox {
     pub condition: Condition,
 }
 
+impl Mailbox {
+    /// Once nobody can send any more, it waits until the store is stopped.
+    pub async fn next(&mut self) -> Delivery {
+        match self.deliveries.recv().await {
+            Some(delivery) => delivery,
+            None => std::future::pending().await,
+        }
+    }
+}
+
 /// Tells the stores above, and the operator, how a store is doing.
 pub struct Condition {
     health: watch::Sender<bool>,

@@ -90,7 +90,7 @@ impl Hosts {
             let connected = self.entries.lock().values().any(|entry| entry.lock().connections > 0);
             tokio::select! { () = self.contact.notified() => {}, () = sleep(Duration::from_secs(60)), if connected => {} }
             sleep(Duration::from_secs(1)).await;
-            let (hosts, began) = (self.clone(), std::time::Instant::now());
+            let (hosts, began) = (self.clone(), tokio::time::Instant::now());
             crate::process::blocking(move || hosts.save()).await;
             sleep(began.elapsed() * 100).await;
         }

@@ -92,7 +92,12 @@ impl Rig {
             let origin = Origin { file: self.dir.path().join("x.toml"), line: 0 };
             let rules = self
                 .settings
-                .rules(&Site { tls: &Default::default(), origin: &origin, max_event_size: 1 << 20 })
+                .rules(&Site {
+                    has_category: false,
+                    tls: &Default::default(),
+                    origin: &origin,
+                    max_event_size: 1 << 20,
+                })
                 .unwrap();
             let mut tailer = Tailer::new(self.dir.path().to_str().unwrap(), rules, !self.started);
             tailer.restore(

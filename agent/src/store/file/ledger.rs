@@ -1,6 +1,8 @@
 //! The store's memory on disk: its files, the frames it has written, and the round under way.
 //!
-//! It is a log of records, rewritten from memory at each start and whenever it has doubled.
+//! It is a log of records, rewritten from memory at each start and whenever it has doubled. A power
+//! cut can tear one unsynced record and spare the next, so each repeats all changes since the last
+//! sync, after the number of those before them.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File};
@@ -14,6 +16,8 @@ use super::naming::Key;
 use crate::delivery::{Mark, Seen};
 use crate::event::{Nanos, now};
 use crate::{disk, observe};
+
+const MAX_UNSYNCED: usize = 16;
 
 /// A file that is not finished.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,7 +74,7 @@ pub struct Kept {
     pub finished: Nanos,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Change {
     Intent(Intent),
     /// The intent is carried out; these are its files' inodes.
@@ -92,6 +96,8 @@ pub struct Ledger {
     log: Option<File>,
     log_size: u64,
     rewritten_size: u64,
+    synced_count: usize,
+    unsynced: Vec<Change>,
     pub files: HashMap<Key, Current>,
     /// Written to their ends, and still to be renamed.
     pub finishing: Vec<(Key, Current)>,
@@ -110,18 +116,22 @@ impl Ledger {
 
     fn load(&mut self) -> Result<()> {
         let Some(file) = disk::existing(File::open(&self.path))? else { return Ok(()) };
-        let (mut offset, end, mut damaged) = (0, file.metadata()?.len(), false);
+        let (mut offset, end, mut count) = (0, file.metadata()?.len(), 0);
         loop {
-            if let Some((changes, next)) = disk::read_record::<Vec<Change>>(&file, offset, end)? {
-                if std::mem::take(&mut damaged) {
+            if let Some(((before, changes), next)) = disk::read_record::<(usize, Vec<Change>)>(&file, offset, end)? {
+                if before > count {
                     observe::damage(&self.path, "a record is unreadable, so some events may be written twice");
                     self.intent = None;
                 }
-                changes.into_iter().for_each(|change| self.apply(change));
-                offset = next;
+                let known = count.saturating_sub(before);
+                (offset, count) = (next, count.max(before + changes.len()));
+                changes.into_iter().skip(known).for_each(|change| self.apply(change));
             } else if let Some(candidate) = disk::find_record(&file, offset + 1, end)? {
-                (offset, damaged) = (candidate, true);
+                offset = candidate;
             } else {
+                if count == 0 {
+                    observe::damage(&self.path, "it is unreadable, so some events may be written twice");
+                }
                 return Ok(());
             }
         }
@@ -168,26 +178,28 @@ impl Ledger {
     }
 
     pub fn sync(&mut self) -> Result<()> {
-        self.append(&Vec::new(), true).with_context(|| format!("cannot write {}", self.path.display()))
+        self.append(&[], true).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     /// Records what has happened. It needs no sync: if it is lost, recovery finds it out again.
     pub fn note(&mut self, changes: Vec<Change>) {
-        if let Err(error) = self.append(&changes, false) {
+        if let Err(error) = self.append(&changes, self.unsynced.len() + changes.len() > MAX_UNSYNCED) {
             observe::warn_rarely("ledger", format_args!("cannot write {}: {error}", self.path.display()));
         }
         changes.into_iter().for_each(|change| self.apply(change));
     }
 
-    fn append(&mut self, changes: &Vec<Change>, sync: bool) -> io::Result<()> {
+    fn append(&mut self, changes: &[Change], sync: bool) -> io::Result<()> {
         let mut log = match self.log.take() {
             Some(log) if !sync || self.log_size < 2 * self.rewritten_size + (1 << 20) => log,
             _ => self.rewrite()?,
         };
-        let record = disk::encode(changes);
+        self.unsynced.extend_from_slice(changes);
+        let record = disk::encode(&(self.synced_count, &self.unsynced));
         log.write_all(&record)?;
         if sync {
             log.sync_data()?;
+            self.synced_count += std::mem::take(&mut self.unsynced).len();
         }
         self.log_size += record.len() as u64;
         self.log = Some(log);
@@ -201,13 +213,17 @@ impl Ledger {
         let finishing = self.finishing.iter().map(|(key, file)| Change::Finishing(key.clone(), file.clone()));
         let seen = self.seen.iter().map(|(stream, seen)| Change::Seen(*stream, seen.clone()));
         let kept = self.kept.iter().cloned().map(Change::Kept);
-        let mut changes =
-            files.chain(finishing).chain(seen).chain(kept).chain(self.intent.clone().map(Change::Intent)).peekable();
+        let intent = self.intent.clone().map_or(Change::Abandoned, Change::Intent);
+        let mut changes = files.chain(finishing).chain(seen).chain(kept).chain([intent]).peekable();
         let staged = self.path.with_added_extension("new");
         let mut log = BufWriter::new(File::create(&staged)?);
+        let mut count = 0;
         while changes.peek().is_some() {
-            log.write_all(&disk::encode(&Vec::from_iter(changes.by_ref().take(256))))?;
+            let some = Vec::from_iter(changes.by_ref().take(256));
+            log.write_all(&disk::encode(&(count, &some)))?;
+            count += some.len();
         }
+        (self.synced_count, self.unsynced) = (count, Vec::new());
         let log = log.into_inner()?;
         log.sync_data()?;
         fs::rename(staged, &self.path)?;

@@ -52,6 +52,8 @@ impl Output {
     /// of them again, because pages whose sync failed look written and are not.
     pub fn complete(&mut self, path: &Path, planned: &Current, chunks: &[Bytes]) -> io::Result<Option<u64>> {
         let Some(file) = disk::existing(File::options().read(true).write(true).open(path))? else {
+            // Its directories may have been made, and not synced.
+            self.dirs.extend(path.ancestors().skip(1).map(Path::to_owned));
             return self.append(path, planned, chunks);
         };
         let (found, expected) = (file.metadata()?, chunks.concat());
@@ -117,7 +119,7 @@ impl Output {
 
     pub fn sync(self) -> io::Result<()> {
         if self.many {
-            return self.systems.values().try_for_each(|file| Ok(rustix::fs::syncfs(file)?));
+            return self.systems.values().try_for_each(disk::sync_file_system);
         }
         for (file, appended) in self.files {
             file.sync_data()?;

@@ -50,6 +50,7 @@ fn check(step: &Step, path: &Path, output: &mut Output) -> io::Result<Option<u64
         disk::existing(path.metadata())?.filter(|found| found.is_file() && found.len() >= step.file.size + step.size);
     let Some(found) = found else { return Ok(None) };
     let (file, mut bytes) = (File::open(path)?, vec![0; step.size as usize]);
+    disk::distrust_cache(&file, step.file.size);
     file.read_exact_at(&mut bytes, step.file.size)?;
     if crc32fast::hash(&bytes) != step.checksum {
         return Ok(None);

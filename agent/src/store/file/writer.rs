@@ -105,8 +105,8 @@ impl Writer {
             let delivery = match (self.held.pop_front().or_else(|| self.mailbox.deliveries.try_recv().ok()), deadline) {
                 (Some(delivery), _) => delivery,
                 (None, Some(deadline)) if deadline <= Instant::now() => return None,
-                (None, Some(deadline)) => timeout_at(deadline, self.mailbox.deliveries.recv()).await.ok()??,
-                (None, None) => self.mailbox.deliveries.recv().await?,
+                (None, Some(deadline)) => timeout_at(deadline, self.mailbox.next()).await.ok()?,
+                (None, None) => self.mailbox.next().await,
             };
             if self.executor.ledger.has_written(&delivery.parcel.mark()) {
                 metrics::REPEATS_DROPPED.with(&[]).add(delivery.parcel.frame.events());
