@@ -1,10 +1,11 @@
 """Seeded logs to measure with."""
 
 import functools
+import json
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 WORDS = ["account", "basket", "catalog", "checkout", "download", "events", "gallery", "inbox", "invoice", "map"]
@@ -55,3 +56,35 @@ def filtered(log: bytes) -> bytes:
     """What the filter job must make of a log: no status 200, and no last octet."""
     kept = (line for line in log.splitlines(keepends=True) if b'" 200 ' not in line)
     return b"".join(re.sub(rb"\.\d+ ", b".0 ", line, count=1) for line in kept)
+
+
+def traces(lines: Iterator[str], chance: random.Random) -> Iterator[str]:
+    for line in lines:
+        yield f"{line[:60]} ERROR\njava.lang.IllegalStateException: {chance.choice(WORDS)}\n"
+        for _ in range(chance.randint(5, 30)):
+            name = chance.choice(WORDS).title()
+            yield f"\tat org.example.{chance.choice(WORDS)}.{name}.run({name}.java:{chance.randrange(900)})\n"
+
+
+def as_json(line: str) -> str:
+    client, _, user, stamp, _, method, path, _, status, size, rest = line.strip().split(" ", 10)
+    fields = {"client": client, "user": user, "time": stamp[1:], "method": method[1:], "path": path}
+    return json.dumps(fields | {"status": int(status), "size": int(size), "rest": rest}) + "\n"
+
+
+SHAPES: dict[str, Callable[[Iterator[str], random.Random], Iterator[str]]] = {
+    "40 B": lambda lines, _: (line[start : start + 39] + "\n" for line in lines for start in (0, 39, 78)),
+    "200 B": lambda lines, _: lines,
+    "4 KiB": lambda lines, _: (" ".join(map(str.strip, group)) + "\n" for group in zip(*[lines] * 20, strict=False)),
+    "JSON": lambda lines, _: map(as_json, lines),
+    "traces": traces,
+}
+
+
+def shaped(shape: str, size: int, seed: int) -> bytes:
+    data = bytearray()
+    for text in SHAPES[shape](access_lines(size, seed), random.Random(seed)):
+        data += text.encode()
+        if len(data) >= size:
+            break
+    return bytes(data)

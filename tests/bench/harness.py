@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 BINARY = os.environ.get("EDGE_AGENT", str(Path(__file__).resolve().parents[2] / "target/release/edge-agent"))
 Table = dict[str, Any]
@@ -67,6 +67,10 @@ class Process:
         self.child.wait()
 
 
+class Service(Protocol):
+    def close(self) -> None: ...
+
+
 @dataclass
 class Run:
     """One program's turn at one job: a directory, and the processes in it."""
@@ -76,6 +80,9 @@ class Run:
     tls: Path
     port: int = field(default_factory=free_port)
     processes: list[Process] = field(default_factory=list)
+    services: list[Service] = field(default_factory=list)
+    #: The peers are set to lose and repeat the least, and not to be fast.
+    careful: bool = False
 
     @property
     def output(self) -> Path:
@@ -100,3 +107,5 @@ class Run:
     def end(self) -> None:
         while self.processes:
             self.processes.pop().end()
+        while self.services:
+            self.services.pop().close()

@@ -11,10 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import corpus
+import features
+import latency
 import programs
+import scale
+import services
+import survival
 from harness import BINARY, Run
-from scale import PROBES
 from throughput import JOBS, Job, Result, measure
+
+
+PROBES = scale.PROBES | {
+    probe.__name__: probe
+    for probe in [latency.trickle, latency.distance, latency.cores, latency.waiting, features.features]
+    + [services.hdfs, services.s3, services.kafka, services.otlp, survival.kills, survival.soak]
+}
 
 
 class Bench:
@@ -56,7 +67,7 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join([*JOBS, *PROBES])}; all by default")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join([*JOBS, *PROBES])}; all but soak by default")
     parser.add_argument("--lines", type=int, default=2_000_000, help="of the generated log")
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="a fresh one by default")
     parser.add_argument("--log", type=Path, help="an access log to use instead of a generated one")
@@ -77,7 +88,7 @@ def main() -> None:
     print(
         f"{'job':<10} {'program':<28} {'CPU s':>6} {'wall s':>7} {'peak MiB':>9} {'lines/CPU s':>12} {'/best peer':>10}"
     )
-    for name in options.jobs or [*JOBS, *PROBES]:
+    for name in options.jobs or [name for name in [*JOBS, *PROBES] if name != "soak"]:
         if name in JOBS:
             bench.compare(name, JOBS[name])
         else:

@@ -20,7 +20,7 @@ ACCESS_LOG: Table = {"type": "wasm", "plugin": "access-log", "config": {"drop_st
 
 
 def edge_agent(
-    interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None
+    interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None, store: Table | None = None
 ) -> Starter:
     def start(run: Run, part: Part) -> None:
         address, chain = f"127.0.0.1:{run.port}", interceptors or ([ACCESS_LOG] if part == "filter" else [])
@@ -29,13 +29,13 @@ def edge_agent(
         if part == "receive":
             settings = {"central": {"listen": address}}
         network = {"type": "network", "address": f"localhost:{run.port}"} | (link or {})
-        settings["store"] = [network if part == "send" else {"type": "file", "path": run.output}]
+        settings["store"] = [network if part == "send" else store or {"type": "file", "path": run.output}]
         run.start(run.edge_agent(part, settings))
 
     return start
 
 
-def compile_plugins(run: Run, part: Part, interceptors: list[Table]) -> None:
+def compile_plugins(run: Run, part: str, interceptors: list[Table]) -> None:
     """Fills the cache, as any start but the first finds it."""
     settings = {"source": [{"type": "stdin", "interceptors": interceptors}], "store": [{"type": "null"}]}
     subprocess.run(run.edge_agent(part, settings), stdin=subprocess.DEVNULL, capture_output=True, check=True)
@@ -45,11 +45,12 @@ def rsyslog(run: Run, part: Part) -> None:
     files = {"CAFile": "ca", "CertFile": "cert", "KeyFile": "key"}
     tls = " ".join(f'defaultNetstreamDriver{key}="{run.tls}/{name}.pem"' for key, name in files.items())
     listen = f'address="127.0.0.1" port="{run.port}" supportOctetCountedFraming="off" ruleset="job"'
+    state = 'persistStateAfterSubmission="on"' if run.careful else ""
     source = {
         "tcp": f'module(load="imptcp" threads="1") input(type="imptcp" {listen})',
         "receive": 'module(load="imtcp" StreamDriver.Name="ossl" StreamDriver.Mode="1" PermittedPeer="localhost" '
         f'StreamDriver.AuthMode="x509/name") input(type="imtcp" {listen})',
-    }.get(part, f'module(load="imfile") input(type="imfile" file="{run.input}" tag="job" ruleset="job")')
+    }.get(part, f'module(load="imfile") input(type="imfile" file="{run.input}" tag="job" ruleset="job" {state})')
     actions = f'action(type="omfile" file="{run.output}" template="raw" ioBufferSize="256k")'
     if part == "send":
         actions = (
@@ -69,7 +70,7 @@ def rsyslog(run: Run, part: Part) -> None:
     run.start(["rsyslogd", "-n", "-f", run.write(f"{part}.conf", config), "-i", f"{run.dir}/{part}.pid"], JEMALLOC)
 
 
-def fluent_bit(run: Run, part: Part) -> None:
+def fluent_bit(run: Run, part: Part, output: Table | None = None) -> None:
     tls = {"tls": "on", "tls.verify": "on", "tls.ca_file": run.tls / "ca.pem"}
     tls |= {"tls.crt_file": run.tls / "cert.pem", "tls.key_file": run.tls / "key.pem"}
     listen = {"listen": "127.0.0.1", "port": run.port}
@@ -104,7 +105,7 @@ def fluent_bit(run: Run, part: Part) -> None:
             {"name": "parser", "key_name": "log", "parser": "octet"},
         ]
         store["template"] = "{before}.0{after}"
-    stages = [("FILTER", stage | {"match": "*"}) for stage in filters] + [("OUTPUT", store | {"match": "*"})]
+    stages = [("FILTER", stage | {"match": "*"}) for stage in filters] + [("OUTPUT", (output or store) | {"match": "*"})]
     config = sections([("SERVICE", service), ("INPUT", source), *stages])
     run.start(["fluent-bit", "-c", run.write(f"{part}.conf", config)], JEMALLOC)
 
