@@ -340,4 +340,14 @@ mod tests {
         assert!("{categroy}".parse::<Template>().unwrap_err().to_string().contains("did you mean `category`"));
         assert!("a{b".parse::<Template>().is_err() && "100%".parse::<Template>().is_err());
     }
+
+    #[test]
+    fn broken_templates_are_refused_or_rendered() {
+        crate::fuzz::mutations(b"{category}/{header.a|b}{bucket:3}/%F_%-H%3f%%{{x}}{seq:5}{host}", |text| {
+            let text = String::from_utf8_lossy(text);
+            if text.parse::<Template>().is_ok() {
+                assert!(path(&text, b"web", "UTC", "2026-01-01T00:00:00Z", None).len() < 1 << 16);
+            }
+        });
+    }
 }

@@ -79,6 +79,7 @@ class Node:
         self.dir.mkdir(exist_ok=True)
         self.config = self.dir / "config.toml"
         self.process, self.port, self.settings = None, None, {"data_dir": "state"}
+        self.prefix = []
         self.configure(**settings)
 
     def configure(self, **settings):
@@ -90,7 +91,7 @@ class Node:
         started = self.log().count("is running")
         limit = descriptors and (lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors)))
         with open(self.dir / "log", "ab") as log:
-            command = [BINARY, "--config", self.config]
+            command = [*self.prefix, BINARY, "--config", self.config]
             self.process = subprocess.Popen(command, stderr=log, preexec_fn=limit, env=self.rig.env, **options)
         self.rig.processes.append(self.process)
         if wait:
@@ -206,7 +207,7 @@ class Rig:
         return self.closers[-1]
 
     def close(self):
-        for closer in self.closers:
+        for closer in reversed(self.closers):
             closer.close()
         for process in self.processes:
             process.send_signal(signal.SIGKILL)

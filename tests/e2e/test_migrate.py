@@ -4,6 +4,7 @@ import json
 import socket
 import struct
 import time
+import tomllib
 from pathlib import Path
 
 from rig import Node, append, file, free_port, wait_for
@@ -90,3 +91,26 @@ def test_what_is_unsupported_fails_and_still_validates(rig):
     assert result.returncode == 1 and "unsupported: a.sinks.local.type" in result.stderr
     (rig.dir / "new.toml").write_text(result.stdout)
     assert "unmigrated/" in result.stdout and rig.run("validate", "--config", "new.toml")
+
+
+def flume(rig, keys):
+    wiring = "channels=c sinks=k sinks.k.channel=c sources.r.channels=c sources.r.type=exec sources.r.command=hostname"
+    (rig.dir / "old.conf").write_text("".join(f"a.{key}\n" for key in wiring.split() + keys))
+    result = rig.run("migrate", "--from", "flume", "old.conf", check=False)
+    return tomllib.loads(result.stdout), result
+
+
+def test_secrets_stay_out_of_remarks_and_paths(rig):
+    keys = ["sources=r", "sinks.k.type=hdfs", "sinks.k.hdfs.path=s3n://KEY:hunter2@bucket/logs"]
+    config, result = flume(rig, keys + ["sinks.k.password=hunter2", "sinks.k.password=hunter2"])
+    assert config["store"][0]["path"].startswith("s3://bucket/logs/") and "hunter2" not in result.stdout + result.stderr
+
+
+def test_a_selector_that_drops_gives_every_source_a_category(rig):
+    keys = ["sources=r s", "sinks.k.type=logger", "sources.s.type=netcat", "sources.s.port=1", "sources.s.channels=c"]
+    keys += [f"sources.s.selector.{key}" for key in ("type=multiplexing", "mapping.INFO=c", "mapping.info=")]
+    keys += ["sources.r.interceptors=i", "sources.r.interceptors.i.type=static", "sources.r.interceptors.i.key=host"]
+    config, result = flume(rig, keys)
+    assert config["source"][0]["category"] == "c"
+    assert config["source"][0]["interceptors"] == [{"type": "set", "headers": {"host": "value"}}]
+    assert result.returncode == 1 and "letter case alone" in result.stderr

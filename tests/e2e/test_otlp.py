@@ -141,6 +141,13 @@ def test_what_is_never_taken_is_a_dead_letter_and_what_is_rejected_is_counted(ri
     assert "400" in agent.run("spool", "dead-letters").stdout
 
 
+def test_many_bad_events_take_no_good_one_with_them(rig):
+    receiver = Receiver(rig, lambda _, bodies: (400 if "bad" in bodies else 200, {}, b""))
+    append(rig.input, b"bad\n" * 1100 + numbered(0, 1000) + b"bad\n")
+    assert "dead letters 1101" in rig.agent(store=receiver.store).once().stdout.replace(",", "")
+    assert receiver.bodies() == numbered(0, 1000).decode().splitlines()
+
+
 def test_between_two_agents_over_tls(rig):
     port = free_port()
     central = rig.collector(file("out/{category}"), source=[{"type": "otlp", "listen": port, "tls": True}]).start()

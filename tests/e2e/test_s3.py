@@ -68,3 +68,14 @@ def test_staged_files_outlive_a_change_of_the_store(rig, minio):
     minio.start()
     agent.reload(store=[minio.store("new/{seq}")])
     assert [(name[:4], body) for name, body in wait_for(lambda: objects(minio)).items()] == [("old/", b"a\n")]
+
+
+def test_a_store_that_ran_beside_a_removed_one_does_not_get_its_files(rig, minio):
+    agent = rig.agent(store=[minio.store("old/{seq}"), minio.store("new/{seq}")]).start()
+    append(rig.input, "a\n")
+    wait_for(lambda: agent.status()["events"]["delivered"])
+    minio.close()
+    agent.reload(store=[minio.store("new/{seq}")])
+    assert "were not uploaded" in str(agent.status()["problems"])
+    minio.start()
+    assert [(name[:4], body) for name, body in wait_for(lambda: objects(minio), 60).items()] == [("new/", b"a\n")]

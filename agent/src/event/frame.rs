@@ -304,17 +304,19 @@ mod tests {
 
     #[test]
     fn altered_frames_fail_the_checksum_and_forged_ones_never_panic() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let mut bytes = mixed(Codec::Plain).bytes.to_vec();
-            let at = random.usize(4..bytes.len());
-            bytes[at] ^= random.u8(1..);
-            assert!(Frame::parse(bytes.clone().into(), None).is_err());
-            let checksum = crc32fast::hash(&bytes[4..]);
-            bytes[..4].copy_from_slice(&checksum.to_le_bytes());
-            if let Ok(batches) = Frame::parse(bytes.into(), None).and_then(|frame| frame.unpack()) {
-                assert_eq!(batches.iter().flat_map(Batch::events).count(), 4);
-            }
+        for codec in [Codec::Plain, Codec::Zstd] {
+            let whole = mixed(codec).bytes;
+            crate::fuzz::mutations(&whole, |bytes| {
+                assert_eq!(Frame::parse(bytes.to_vec().into(), None).is_ok(), bytes == whole);
+                let rest = bytes.get(4..).unwrap_or_default();
+                let Ok(forged) = Frame::parse([&crc32fast::hash(rest).to_le_bytes(), rest].concat().into(), None)
+                else {
+                    return;
+                };
+                if let Ok(batches) = forged.unpack() {
+                    assert_eq!(batches.iter().flat_map(Batch::events).count() as u64, forged.events());
+                }
+            });
         }
     }
 }

@@ -31,10 +31,12 @@ impl<'r> Keys<'r> {
     /// The last of one name counts.
     pub fn insert(&mut self, name: &str, written: &str, value: &str, line: usize) {
         let entry = Entry { key: written.into(), value: value.into(), line, settled: false };
-        if let Some(old) = self.entries.insert(name.to_lowercase(), entry) {
-            let reason = format!("line {line} gives it again, and only the last ever counted");
-            self.remarks.add(Verdict::NotNeeded, old.line, &format!("{} {}", old.key, old.value), reason);
-        }
+        let Some(old) = self.entries.insert(name.to_lowercase(), entry) else { return };
+        let (verdict, reason) = match old.key == written || old.value == value {
+            true => (Verdict::NotNeeded, format!("line {line} gives it again, and only the last ever counted")),
+            false => (Verdict::Unsupported, format!("line {line} differs from it in letter case alone, and was taken")),
+        };
+        self.remarks.add(verdict, old.line, &old.key, reason);
     }
 
     /// Adds another's keys that begin with `prefix`, without it, where this has none of that name.

@@ -14,6 +14,10 @@ impl Metric {
         self.0.fetch_add(amount, Ordering::Relaxed);
     }
 
+    pub fn subtract(&self, amount: u64) {
+        let _ = self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |value| Some(value.saturating_sub(amount)));
+    }
+
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Relaxed);
     }
@@ -70,7 +74,8 @@ families! {
     READ "read_events_total" ["source"] "Events that a source took in.";
     READ_BYTES "read_bytes_total" ["source"] "Bytes that a source took in, before compression.";
     FILTERED "filtered_events_total" ["source"] "Events that interceptors dropped.";
-    ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), replayed ones (replay), and those spooled before the start (earlier run).";
+    ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), and replayed ones (replay).";
+    INHERITED "inherited_events" [] "Events that waited for a store at the start. It falls as the stores find which are theirs.";
     DELIVERED "delivered_events_total" ["store"] "Events that a top-level store confirmed.";
     CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";
     QUEUED "queued_events" ["store"] "Events that wait for a store.";

@@ -35,6 +35,7 @@ impl Blueprint {
     /// It may take long: a new plugin is compiled into `plugin_cache`.
     pub fn prepare(mut config: Config, plugin_cache: &Path) -> Result<Blueprint> {
         let site = store::Site {
+            categories: Vec::new(),
             host: config.host().to_owned(),
             tls: config.tls.clone(),
             max_backoff: Duration::from_secs(5),
@@ -49,7 +50,8 @@ impl Blueprint {
                 other.categories == store.categories
                     || other.categories.iter().any(|name| store.categories.contains(name))
             };
-            let site = store::Site { copied: config.stores.iter().filter(overlaps).count() > 1, ..site.clone() };
+            let copied = config.stores.iter().filter(overlaps).count() > 1;
+            let site = store::Site { copied, categories: store.categories.to_vec(), ..site.clone() };
             stores.push((name, store.prepare(&site)?, store.codec()));
         }
         let codec = stores.iter().map(|(.., codec)| *codec).max().unwrap_or(Codec::Plain);

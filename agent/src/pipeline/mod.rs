@@ -100,7 +100,7 @@ impl Pipeline {
             certificate_expires: None,
             _categories: categories,
         };
-        metrics::ADDED.with(&["(earlier run)"]).add(pipeline.undelivered());
+        metrics::INHERITED.with(&[]).set(pipeline.undelivered());
         pipeline.apply(blueprint).await?;
         Ok(pipeline)
     }

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+use crate::observe::metrics::{self, Metric};
 use crate::spool::{Hold, Position, Spool};
 use crate::{disk, observe};
 
@@ -22,7 +22,7 @@ pub struct Bookmark {
     /// Where the spool ended when this was opened. Whose the events before that are is not known
     /// without reading them; those after it are counted as they are committed.
     counted_from: Position,
-    pub owed: AtomicU64,
+    pub owed: Metric,
 }
 
 impl Bookmark {
@@ -38,7 +38,7 @@ impl Bookmark {
             position: Mutex::new(reader.position()),
             hold: Mutex::new(Some(reader.hold())),
             counted_from: spool.head(),
-            owed: AtomicU64::new(0),
+            owed: Metric::default(),
         };
         // One that lay past the end of a damaged spool must not come back.
         if saved.is_some_and(|saved| saved != reader.position()) {
@@ -54,10 +54,12 @@ impl Bookmark {
 
     /// `events` of those up to `position` were this leg's.
     pub fn advance(&self, position: Position, events: u64) {
-        *self.position.lock() = position;
+        let before = std::mem::replace(&mut *self.position.lock(), position);
         self.hold.lock().iter().for_each(|hold| hold.release(position));
         if position > self.counted_from {
-            let _ = self.owed.fetch_update(Relaxed, Relaxed, |owed| Some(owed.saturating_sub(events)));
+            self.owed.subtract(events);
+        } else {
+            metrics::INHERITED.with(&[]).subtract(position.events.saturating_sub(before.events + events));
         }
     }
 
@@ -65,7 +67,7 @@ impl Bookmark {
     /// began, it counts other stores' too.
     pub fn backlog(&self, end: Position) -> u64 {
         let until = |end: Position| end.events.saturating_sub(self.position().events);
-        until(end).min(until(self.counted_from) + self.owed.load(Relaxed))
+        until(end).min(until(self.counted_from) + self.owed.get())
     }
 
     pub fn save(&self) {

@@ -66,7 +66,7 @@ impl Observer for Tally {
         for (leg, bookmark) in self.open_legs.lock().iter() {
             let takes = |category| if frame.is_dead() { leg.takes_dead() } else { leg.takes(category) };
             let events = frame.census().filter(|(category, _)| takes(category)).map(|(_, events)| events).sum();
-            bookmark.owed.fetch_add(events, std::sync::atomic::Ordering::Relaxed);
+            bookmark.owed.add(events);
             total += events;
         }
         self.copies.add(total.saturating_sub(frame.events()));

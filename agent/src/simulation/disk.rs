@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 
 use super::one_in;
 
+/// An inode and its bytes.
+type Remains = (u64, Vec<u8>);
+
 /// Far smaller than a real one, so that short writes tear too.
 const SECTOR: usize = 64;
 
@@ -55,7 +58,7 @@ pub struct Disk {
     dropped: HashMap<u64, Range<usize>>,
     delayed: HashMap<u64, Vec<u8>>,
     /// What the next start finds: directories, and files with their inodes.
-    frozen: Vec<(PathBuf, Option<(u64, Vec<u8>)>)>,
+    frozen: Vec<(PathBuf, Option<Remains>)>,
     pub sabotage: Option<Sabotage>,
     /// So many calls succeed before a crash.
     pub fuse: Option<(u32, Fate)>,

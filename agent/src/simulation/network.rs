@@ -41,9 +41,15 @@ async fn carry(
         let fault = if calm.is_cancelled() { u32::MAX } else { fastrand::u32(..300) };
         match fault {
             // A machine that loses power closes nothing.
-            _ if sender.dead.is_cancelled() && one_in(3) => return Ok(sleep(millis(1..30_000)).await),
+            _ if sender.dead.is_cancelled() && one_in(3) => {
+                sleep(millis(1..30_000)).await;
+                return Ok(());
+            }
             _ if size == 0 || sender.dead.is_cancelled() => return Ok(()),
-            0 => return Ok(sleep(millis(20_000..60_000)).await),
+            0 => {
+                sleep(millis(20_000..60_000)).await;
+                return Ok(());
+            }
             1 => return output.write_all(&buffer[..fastrand::usize(..size)]).await,
             2 => return Err(std::io::ErrorKind::ConnectionReset.into()),
             3 => sleep(millis(1000..15_000)).await,

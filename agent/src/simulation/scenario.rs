@@ -104,13 +104,17 @@ impl Machine {
             self.idle.store(read_all && pipeline.undelivered() == 0, Relaxed);
             let fate = pick(&[Fate::Kill, Fate::PowerCut, Fate::PowerCut]);
             match if calm.is_cancelled() { u32::MAX } else { fastrand::u32(..18) } {
-                0 => return Ok(process.die(fate)),
+                0 => {
+                    process.die(fate);
+                    return Ok(());
+                }
                 1..=4 => self.disk.lock().fuse = Some((fastrand::u32(..30), fate)),
                 5 | 6 => self.disk.lock().failing = fastrand::u32(1..12),
                 7 | 8 => pipeline.apply(Blueprint::prepare(self.config(), Path::new(""))?).await?,
                 9 => {
                     source.stop();
-                    return Ok(pipeline.stop().await);
+                    pipeline.stop().await;
+                    return Ok(());
                 }
                 10 => process.clock.lock().1 += fastrand::i64(-200_000..200_000) * SECOND,
                 _ => {}

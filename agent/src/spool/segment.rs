@@ -116,3 +116,33 @@ pub fn set_aside(dir: &Path, first_seq: u64) {
         let _ = std::fs::hard_link(path(dir, first_seq), path(&aside, first_seq));
     }
 }
+
+#[test]
+fn a_broken_segment_gives_only_frames_that_were_written() {
+    use crate::event::{Codec, tests::batch};
+    let (dir, mut segment) = (tempfile::tempdir().unwrap(), Vec::new());
+    let frame = Frame::pack(vec![batch("web", &["one", "two"])], Codec::Plain).remove(0);
+    for _ in 0..3 {
+        let (place, frames) = ((0, segment.len() as u64), vec![(&frame).into()]);
+        segment.extend(disk::encode(&Commit {
+            place,
+            epoch: 1,
+            first: Position::default(),
+            time: 0,
+            frames,
+            cursors: Vec::new(),
+        }));
+        segment.extend(frame.bytes());
+    }
+    let read = |bytes: &[u8]| {
+        std::fs::write(path(dir.path(), 0), bytes).unwrap();
+        let (mut scanner, end, mut frames) = (Scanner::open(dir.path(), 0).unwrap(), bytes.len() as u64, Vec::new());
+        while let Some(found) = scanner.next(end).unwrap() {
+            frames.extend(scanner.frames(&found, 0, end).unwrap());
+        }
+        assert!(frames.iter().all(|stored| stored.frame.bytes() == frame.bytes()));
+        frames.len()
+    };
+    assert_eq!(read(&segment), 3);
+    crate::fuzz::mutations(&segment, |bytes| assert!(read(bytes) <= 3));
+}

@@ -46,15 +46,13 @@ pub struct Portion {
 
 /// Being busy for longer counts as being down.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// After so many refusals in a row, the search for the events at fault is given up.
-const MAX_STRIKES: usize = 1000;
 
 pub fn prepare(name: String, courier: impl Courier, portion: Portion, site: &Site) -> Prepared {
     let max_backoff = site.max_backoff;
     Box::new(move |yard| {
         let ((store, mailbox), dead) = (mailbox::open(&name), yard.dead.clone());
         let backoff = Backoff::new(max_backoff);
-        yard.crew.spawn_until_stop(Driver { courier, portion, mailbox, dead, backoff, strikes: 0 }.run(max_backoff));
+        yard.crew.spawn_until_stop(Driver { courier, portion, mailbox, dead, backoff }.run(max_backoff));
         Ok(store)
     })
 }
@@ -65,7 +63,6 @@ struct Driver<C> {
     mailbox: Mailbox,
     dead: Spool,
     backoff: Backoff,
-    strikes: usize,
 }
 
 impl<C: Courier> Driver<C> {
@@ -119,11 +116,10 @@ impl<C: Courier> Driver<C> {
                 Ok(()) => {
                     self.mailbox.condition.up();
                     self.backoff.reset();
-                    (self.strikes, worked) = (0, Instant::now());
+                    worked = Instant::now();
                     continue;
                 }
-                Err(Failure::Suspect(_)) if events.len() > 1 && self.strikes < MAX_STRIKES => {
-                    self.strikes += 1;
+                Err(Failure::Suspect(_)) if events.len() > 1 => {
                     portions.extend([events.split_off(events.len() / 2), events]);
                     continue;
                 }

@@ -99,6 +99,8 @@ pub struct Site {
     pub bucket: Option<u32>,
     /// Some other store may get the same events.
     pub copied: bool,
+    /// Those of the store at the top.
+    pub categories: Vec<String>,
 }
 
 /// What the stores of one configuration share while they run.

@@ -206,5 +206,9 @@ mod tests {
             altered[at] ^= 1;
             assert!(Manifest::verify(&altered, &keys).is_err(), "byte {at}");
         }
+        // Only white space and the like can change.
+        crate::fuzz::mutations(&signed, |bytes| {
+            assert!(Manifest::verify(bytes, &keys).map_or(true, |manifest| manifest.sign(&key).as_bytes() == signed));
+        });
     }
 }

@@ -207,3 +207,19 @@ impl std::fmt::Display for Closed {
 }
 
 impl std::error::Error for Closed {}
+
+#[test]
+fn broken_messages_end_the_link() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let link = |bytes: &[u8]| Link::new(Box::new(std::io::Cursor::new(bytes.to_vec())), Duration::ZERO);
+    let count = |bytes: &[u8]| {
+        let mut link = link(bytes);
+        std::iter::from_fn(|| runtime.block_on(link.receive::<FromSender>(100)).ok()).count()
+    };
+    let mut sender = link(b"");
+    sender.queue(&FromSender::Hello { oldest_version: 1, newest_version: 1, host: "web-1".into() });
+    sender.queue(&FromSender::Ask { size: 1 << 20 });
+    sender.queue(&FromSender::Report("{}".into()));
+    assert_eq!(count(&sender.outbox), 3);
+    crate::fuzz::mutations(&sender.outbox, |bytes| assert!(count(bytes) <= bytes.len() / 8));
+}

@@ -8,16 +8,16 @@ use crate::settings::Pattern;
 
 const MILLIS: &str = "%s%3f";
 
-/// Returns whether one of them replaces the events' own time.
-pub fn translate(source: &mut Keys, chain: &mut Vec<Part>) -> bool {
+/// `labelled` says that events come with a host and a time. Returns whether that time is replaced.
+pub fn translate(source: &mut Keys, chain: &mut Vec<Part>, labelled: bool) -> bool {
     let mut restamps = false;
     for name in source.list("interceptors") {
         let keys = &mut source.split_off(&format!("interceptors.{name}."));
         let set = |keys: &mut Keys, key, default: &str, value: &str, keeps| {
-            let headers = table([(keys.take(key).unwrap_or(default.into()), value)]);
-            Part::new("set")
-                .with("headers", headers)
-                .flag("keep_existing", keys.flag("preserveExisting").unwrap_or(keeps))
+            let name = keys.take(key).unwrap_or(default.into());
+            // Here every event has a `host`, also where Flume's had none.
+            let keeps = keys.flag("preserveExisting").unwrap_or(keeps) && (labelled || name != "host");
+            Part::new("set").with("headers", table([(name, value)])).flag("keep_existing", keeps)
         };
         let parts = match type_of(keys).trim_end_matches("interceptor") {
             "timestamp" => {

@@ -35,7 +35,12 @@ pub fn translate(text: &str, agent: Option<&str>, remarks: &Remarks) -> Result<D
         }
         channel.dismiss("*", "the spool is every channel; see [spool], and let Flume drain its own first");
     }
-    let (mut draft, mut wiring) = (Draft::default(), Wiring { plain: channels.len() <= 1, ..Wiring::default() });
+    let drops_some = |source: &Keys| {
+        let selector = source.peek("selector.type").unwrap_or_default().to_lowercase();
+        selector.contains("multiplexing") && source.peek("selector.default").is_none()
+    };
+    let plain = channels.len() <= 1 && !sources.iter().any(|(_, source)| drops_some(source));
+    let (mut draft, mut wiring) = (Draft::default(), Wiring { plain, ..Wiring::default() });
     for (name, keys) in &mut sources {
         let parts = sources::translate(keys, &mut wiring);
         draft.sources.extend(parts.into_iter().map(|part| (format!("The source {name}"), part)));
@@ -112,12 +117,12 @@ fn type_of(keys: &mut Keys) -> String {
 
 #[derive(Default)]
 struct Wiring {
-    /// There is one channel, so no category is needed.
+    /// All events enter one channel, so no category is needed.
     plain: bool,
     /// Each set of channels that some event enters.
     sets: BTreeSet<Channels>,
-    /// A timestamp interceptor replaces the time that events came with.
-    restamped: bool,
+    /// For the sources whose events come with a time: whether an interceptor replaces it.
+    restamped: BTreeSet<bool>,
 }
 
 fn category(channels: &Channels) -> String {
@@ -134,7 +139,6 @@ impl Wiring {
         let (mut selector, mut rules) = (keys.split_off("selector."), Vec::new());
         let default = match &*type_of(&mut selector) {
             "multiplexing" | "multiplexingchannelselector" => {
-                self.plain &= selector.peek("default").is_some();
                 let header = selector.take("header").unwrap_or("flume.selector.header".into());
                 let default = Channels::from_iter(selector.list("default"));
                 let mut mapping = indexmap::IndexMap::<String, Channels>::new();

@@ -88,7 +88,13 @@ fn hdfs(keys: &mut Keys, wiring: &Wiring) -> Option<Part> {
     let path = template(keys.require("hdfs.path")?.trim_end_matches('/'));
     let (kind, dir) = match path.split_once(":/") {
         Some(("file", rest)) => ("file", format!("/{}", rest.trim_start_matches('/'))),
-        Some(("s3" | "s3a" | "s3n", rest)) => ("s3", format!("s3:/{rest}")),
+        Some(("s3" | "s3a" | "s3n", rest)) => {
+            let place = rest.split_once('@').filter(|(login, _)| login.contains(':')).map(|(_, place)| place);
+            if place.is_some() {
+                keys.remark(Verdict::Unsupported, "hdfs.path", "give its keys as AWS_ variables; they are left out");
+            }
+            ("s3", format!("s3://{}", place.unwrap_or(rest.trim_start_matches('/'))))
+        }
         Some((scheme @ ("hdfs" | "viewfs"), rest)) if !rest.starts_with('/') => ("hdfs", format!("{scheme}:///{rest}")),
         Some(("hdfs" | "viewfs", _)) => ("hdfs", path),
         None if path.starts_with('/') => ("hdfs", format!("hdfs://{path}")),
@@ -117,7 +123,11 @@ fn hdfs(keys: &mut Keys, wiring: &Wiring) -> Option<Part> {
         .maybe("in_progress_prefix", keys.take("hdfs.inUsePrefix"))
         .maybe("compression", codec.map(|codec| codec.0));
     let suffix = keys.take("hdfs.inUseSuffix").unwrap_or(".tmp".into());
-    store = store.maybe("in_progress_suffix", (keys.flag("hdfs.emptyInUseSuffix") != Some(true)).then_some(suffix));
+    let is_bare = keys.flag("hdfs.emptyInUseSuffix") == Some(true);
+    if is_bare && kind == "hdfs" && store.get("in_progress_prefix").is_none() {
+        keys.remark(Verdict::Note, "hdfs.emptyInUseSuffix", "open files end in .tmp unless they have a prefix");
+    }
+    store = store.maybe("in_progress_suffix", (!is_bare).then_some(suffix));
     store = match keys.word("hdfs.fileType").as_deref() {
         Some("datastream" | "compressedstream") => serializer(store, keys, "serializer"),
         _ => {
@@ -139,7 +149,11 @@ fn hdfs(keys: &mut Keys, wiring: &Wiring) -> Option<Part> {
 }
 
 fn times(store: Part, keys: &mut Keys, has_time: bool, wiring: &Wiring) -> Part {
-    let arrival = keys.flag("hdfs.useLocalTimeStamp") == Some(true) || wiring.restamped;
+    let is_local = keys.flag("hdfs.useLocalTimeStamp") == Some(true);
+    if has_time && !is_local && wiring.restamped.len() > 1 {
+        keys.remark(Verdict::Unsupported, "hdfs.path", "only some sources replace the time; choose a `path_time`");
+    }
+    let arrival = is_local || wiring.restamped.iter().eq(&[true]);
     let (rounds, value) = (keys.flag("hdfs.round") == Some(true), keys.number("hdfs.roundValue").unwrap_or(1));
     let unit = keys.parsed("hdfs.roundUnit", "second, minute or hour", |word| {
         [("second", 1), ("minute", 60), ("hour", 3600)].into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word))

@@ -24,7 +24,7 @@ pub fn translate(keys: &mut Keys, wiring: &mut Wiring) -> Vec<Part> {
             chain.push(Part::new("set").with("headers", table([("category", "{category}")])));
             vec![Part::new("scribe").with("listen", listen(keys, "host"))]
         }
-        "kafka" => Vec::from_iter(kafka(keys)),
+        "kafka" => Vec::from_iter(kafka(keys, &mut chain)),
         _ => {
             keys.remark(Verdict::Unsupported, "type", "edge-agent has no such source");
             Vec::new()
@@ -35,16 +35,14 @@ pub fn translate(keys: &mut Keys, wiring: &mut Wiring) -> Vec<Part> {
         return parts;
     }
     keys.dismiss(BATCHING, "events are batched as they come");
-    let restamps = interceptors::translate(keys, &mut chain);
-    wiring.restamped |= restamps && ["avro", "kafka", "syslog"].iter().any(|timed| kind.starts_with(timed));
+    let is_among = |kinds: &[&str]| kinds.iter().any(|other| kind.starts_with(other));
+    let labelled = is_among(&["avro", "kafka", "syslog"]);
+    let restamps = interceptors::translate(keys, &mut chain, labelled);
+    wiring.restamped.extend(labelled.then_some(restamps));
     let (category, rules) = wiring.select(keys);
-    // Scribe's clients name their own category.
-    chain.extend(
-        category
-            .as_deref()
-            .filter(|_| kind.starts_with("scribe"))
-            .map(|it| Part::new("set").with("category", literal(it))),
-    );
+    // These bring categories of their own, which the chain has to see first.
+    let (late, category) = if is_among(&["scribe", "kafka"]) { (category, None) } else { (None, category) };
+    chain.extend(late.map(|category| Part::new("set").with("category", literal(&category))));
     chain.extend(rules);
     parts.into_iter().map(|part| part.maybe("category", category.clone()).list("interceptors", chain.clone())).collect()
 }
@@ -175,7 +173,12 @@ fn syslog(keys: &mut Keys, transport: &str) -> Part {
         .maybe("body", (!whole).then_some("message"))
 }
 
-fn kafka(keys: &mut Keys) -> Option<Part> {
+fn kafka(keys: &mut Keys, chain: &mut Vec<Part>) -> Option<Part> {
+    let header = keys.take("topicHeader").unwrap_or("topic".into());
+    if keys.flag("setTopicHeader") != Some(false) {
+        chain.push(Part::new("set").with("headers", table([(header, "{category}")])));
+    }
+    keys.remark(Verdict::Note, "type", "events have no `partition` or `offset` header");
     let source = Part::new("kafka").with("brokers", super::sinks::comma_list(keys, "kafka.bootstrap.servers")?);
     let from_start = keys.word("kafka.consumer.auto.offset.reset").as_deref() == Some("earliest");
     let source = source.with("topics", super::sinks::comma_list(keys, "kafka.topics")?);

@@ -48,13 +48,16 @@ impl Group {
         Group { name: text(name).into(), coordinator: -1, member: StrBytes::default(), generation: -1 }
     }
 
-    /// Returns this member's partitions, with the group's offsets.
-    pub async fn join(&mut self, client: &mut Client, topics: &[String]) -> Result<Offsets> {
+    /// Takes topics with their partitions. Returns this member's share, with the group's offsets.
+    pub async fn join(&mut self, client: &mut Client, topics: &[TopicPartition]) -> Result<Offsets> {
         let found = client.call_any(&FindCoordinatorRequest::default().with_key(self.name.0.clone())).await?;
         check(found.error_code)?;
         client.learn(found.node_id, &found.host, found.port);
         self.coordinator = found.node_id.0;
-        let wanted = ConsumerProtocolSubscription::default().with_topics(topics.iter().map(|it| text(it)).collect());
+        // Only a changed subscription makes the coordinator share out new partitions.
+        let counts = Bytes::from_iter(topics.iter().flat_map(|it| (it.partitions.len() as u32).to_be_bytes()));
+        let wanted = ConsumerProtocolSubscription::default().with_user_data(Some(counts));
+        let wanted = wanted.with_topics(topics.iter().map(|it| it.topic.0.clone()).collect());
         let request =
             (JoinGroupRequest::default().with_group_id(self.name.clone()).with_protocol_type("consumer".into()))
                 .with_session_timeout_ms(SESSION.as_millis() as i32)
@@ -84,7 +87,7 @@ impl Group {
         self.offsets(client, unpack::<ConsumerProtocolAssignment>(synced.assignment)?.assigned_partitions).await
     }
 
-    async fn offsets(&self, client: &mut Client, own: Vec<TopicPartition>) -> Result<Offsets> {
+    pub async fn offsets(&self, client: &mut Client, own: Vec<TopicPartition>) -> Result<Offsets> {
         let topic = |it: TopicPartition| {
             OffsetFetchRequestTopic::default().with_name(it.topic).with_partition_indexes(it.partitions)
         };

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kafka_protocol::ResponseError::{self, IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
@@ -84,8 +85,9 @@ impl Member {
         while let Err(error) = self.consume(once.is_some(), &mut backoff).await {
             // Members come and go.
             if !matches!(error.downcast_ref(), Some(RebalanceInProgress | IllegalGeneration | UnknownMemberId)) {
+                let may_pass = error.downcast_ref().is_some_and(ResponseError::is_retriable);
                 self.problem.raise(error);
-                if let Some(progress) = &once {
+                if let Some(progress) = once.as_ref().filter(|_| !may_pass) {
                     progress.fail();
                     break;
                 }
@@ -155,26 +157,22 @@ impl Member {
 
     async fn join(&mut self) -> Result<Offsets> {
         self.find_leaders().await?;
-        let mut offsets =
-            self.group.join(&mut self.client, &self.settings.topics).await.context("cannot join the group")?;
+        let topics = Vec::from_iter(self.settings.topics.iter().map(|topic| {
+            let count = self.fetcher.leaders.get(topic).map_or(0, |leaders| leaders.len() as i32);
+            TopicPartition::default().with_topic(kafka::text(topic).into()).with_partitions((0..count).collect())
+        }));
+        let mut offsets = self.group.join(&mut self.client, &topics).await.context("cannot join the group")?;
+        let everyones = self.group.offsets(&mut self.client, topics).await?;
         let mut own = Offsets::new();
         for (topic, partitions) in &offsets {
+            // A partition that is added while the group reads its topic is read whole.
+            let is_new = everyones.get(topic).is_none_or(|all| all.values().all(|offset| *offset < 0));
+            let from = if is_new && self.settings.start_at == StartAt::End { fetch::LATEST } else { fetch::EARLIEST };
             for (partition, committed) in partitions {
-                // A partition that is added while the group reads its topic is read whole.
-                let at_end = self.settings.start_at == StartAt::End && partitions.values().all(|offset| *offset < 0);
                 let start = match self.uncommitted.get(topic).and_then(|offsets| offsets.get(partition)) {
                     Some(synced) if synced > committed => *synced,
                     _ if *committed >= 0 => continue,
-                    _ => {
-                        self.fetcher
-                            .end(
-                                &mut self.client,
-                                topic,
-                                *partition,
-                                if at_end { fetch::LATEST } else { fetch::EARLIEST },
-                            )
-                            .await?
-                    }
+                    _ => self.fetcher.end(&mut self.client, topic, *partition, from).await?,
                 };
                 own.entry(topic.clone()).or_default().insert(*partition, start);
             }

@@ -122,7 +122,10 @@ impl Dialect for Scribe {
                 // These two are never answered.
                 b"reinitialize" => return Ok(_ = super::obey(self.remote_control, Signal::HUP)),
                 b"shutdown" => return Ok(_ = super::obey(self.remote_control, Signal::TERM)),
-                _ => return Ok(call.reply_unknown(&mut turn.reply)),
+                _ => {
+                    call.reply_unknown(&mut turn.reply);
+                    return Ok(());
+                }
             };
             call.reply(result, &mut turn.reply);
             Ok(())

@@ -134,3 +134,14 @@ fn both_framings_mix_however_the_reads_fall() {
         assert_eq!(crate::event::tests::texts(&batches), expected, "reads of {size}");
     }
 }
+
+#[test]
+fn broken_framing_holds_no_more_than_the_limit() {
+    crate::fuzz::mutations(b"<1>a\r\n8 <2>b\nc\r\n30 <3>0123456789012345678901234567tail", |input| {
+        let mut messages = Messages::new(Syslog { limit: 20, body: super::Body::Whole, zone: jiff::tz::TimeZone::UTC });
+        for chunk in input.chunks(7) {
+            let batch = messages.feed(chunk.to_vec(), 0, Shared::default());
+            assert!(messages.held() <= 40 && batch.events().all(|event| event.body.len() <= 20));
+        }
+    });
+}

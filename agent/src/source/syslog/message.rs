@@ -155,16 +155,10 @@ mod tests {
 
     #[test]
     fn mangled_messages_never_panic() {
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..50_000 {
-            let mut message =
-                [&b"<34>Oct  1 22:14:15 db su[7]: x"[..], b"<1>1 2026-01-02T03:04:05Z h a p m [a b=\"c\"] x"]
-                    [random.usize(..2)]
-                .to_vec();
-            let at = random.usize(..message.len());
-            message[at] = random.choice(*b" []:\"\\-\xff<>").unwrap();
-            message.truncate(random.usize(..60));
-            assert!(message.ends_with(parse(&message, &mut Clock::new(TimeZone::UTC), &mut Vec::new())));
+        for sample in [&b"<34>Oct  1 22:14:15 db su[7]: x"[..], b"<1>1 2026-01-02T03:04:05Z h a p m [a b=\"c\\]\"] x"] {
+            crate::fuzz::mutations(sample, |message| {
+                assert!(message.ends_with(parse(message, &mut Clock::new(TimeZone::UTC), &mut Vec::new())));
+            });
         }
     }
 }

@@ -42,7 +42,7 @@ struct Files {
 
 pub struct Staging {
     files: Mutex<Files>,
-    /// Past this, unfinished files are finished early.
+    /// Past this, unfinished files are finished early, and files that fail hold up the rest.
     max_size: u64,
     gauge: Metric,
     uptake: watch::Sender<Uptake>,
@@ -113,7 +113,8 @@ impl Staging {
     /// While the taker fails, events are better off in the spool, or with a standby.
     pub(super) fn check(&self) -> Result<()> {
         let uptake = *self.uptake.borrow();
-        let fails = uptake == Uptake::Down || (uptake == Uptake::Troubled && self.is_backed_up());
+        let is_full = self.files.lock().sizes[1] >= self.max_size;
+        let fails = uptake == Uptake::Down || (uptake == Uptake::Troubled && is_full);
         ensure!(!fails, "it takes no more events until it can upload");
         Ok(())
     }

@@ -121,12 +121,15 @@ impl Producer {
             let name = name.ok_or(Failure::Refused(TOPIC_RULE.into()))?;
             let found = self.leaders.get(name).cloned().unwrap_or(Err(UnknownTopicOrPartition));
             let since = self.unknown_since.remove(name).unwrap_or_else(Instant::now);
-            self.unknown_since.extend((found == Err(UnknownTopicOrPartition)).then(|| (name.into(), since)));
+            // With ACLs a missing topic is a forbidden one. If all are, the login is at fault.
+            let is_missing = found == Err(UnknownTopicOrPartition)
+                || (found == Err(TopicAuthorizationFailed) && self.progress.values().any(|it| it.sequence > 0));
+            self.unknown_since.extend(is_missing.then(|| (name.into(), since)));
             found.map_err(|error| match error {
                 // One sender's category must not hold up all others.
-                UnknownTopicOrPartition if self.labels.senders_choose && since.elapsed() > CREATION => {
-                    Failure::Refused("its topic does not exist; create it, then run `edge-agent spool replay`".into())
-                }
+                _ if is_missing && self.labels.senders_choose && since.elapsed() > CREATION => Failure::Refused(
+                    "its topic is missing or forbidden; see to it, then run `edge-agent spool replay`".into(),
+                ),
                 error => judge(name, error),
             })
         });
@@ -163,9 +166,8 @@ impl Producer {
 fn judge(topic: &str, error: ResponseError) -> Failure {
     let cause = format!("Kafka says {error} for the topic {topic}");
     match error {
-        InvalidRecord | InvalidTimestamp | InvalidTopicException | MessageTooLarge | RecordListTooLarge => {
-            Failure::Suspect(cause)
-        }
+        InvalidRecord | InvalidTimestamp | InvalidTopicException => Failure::Suspect(cause),
+        MessageTooLarge | RecordListTooLarge | CorruptMessage => Failure::Suspect(cause),
         _ if error.is_retriable() => Failure::Busy(cause, None),
         _ => Failure::Down(anyhow!(cause)),
     }

@@ -80,7 +80,8 @@ impl Cluster {
         }
         let Settings { config_dir, user, principal, keytab, .. } = &self.settings;
         let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
-        let options: [(_, fn(ClientBuilder, String) -> ClientBuilder); 5] = [
+        type Setter = fn(ClientBuilder, String) -> ClientBuilder;
+        let options: [(_, Setter); 5] = [
             (self.url.clone(), |builder, url| builder.with_url(url)),
             (text(config_dir), |builder, dir| builder.with_config_dir(dir)),
             (user.clone(), |builder, user| builder.with_user(user)),
@@ -157,7 +158,10 @@ impl Remote for Cluster {
         // Closing alone does not have the DataNodes sync.
         match self.step(writer.hsync()).await {
             Err(error) if !error.to_string().starts_with("operation not supported") => return Err(error),
-            _ if !file.finished => return Ok(drop(self.open.lock().insert(finished, (writer, file.size)))),
+            _ if !file.finished => {
+                self.open.lock().insert(finished, (writer, file.size));
+                return Ok(());
+            }
             _ => self.step(writer.close()).await?,
         }
         self.step(client.rename(&working, &finished, false)).await

@@ -29,20 +29,22 @@ fn split_url<'a>(path: &'a crate::template::Template, schemes: &[&str], example:
     let (scheme, rest) = path.text().split_once("://").unwrap_or_default();
     let parts = rest.split_once('/').filter(|_| schemes.contains(&scheme));
     let (authority, path) = parts.with_context(|| format!("`path` is an address such as {example:?}"))?;
+    ensure!(!authority.contains('@'), "`path` cannot hold a user or a key; those have keys of their own");
     ensure!(!authority.contains(['{', '%']), "fields can stand only after {scheme}://{authority}/");
     ensure!(path.split('/').all(|name| !["", ".", ".."].contains(&name)), "`path` has an empty name, a . or a ..");
     Ok((authority, path))
 }
 
-/// The name of a store's directory. What stands before the last dash says who may inherit it.
-fn dir_name(store: &Settings) -> Option<String> {
+/// The name of a store's directory: its type, then hashes of what it takes and where that goes.
+fn dir_name(store: &Settings, top_categories: &[String]) -> Option<String> {
     let (kind, files, endpoint) = match &store.kind {
         Kind::Hdfs(hdfs) => ("hdfs", hdfs.files(), None),
         Kind::S3(s3) => ("s3", s3.files(), s3.endpoint.as_ref()),
         _ => return None,
     };
     let place = format!("{:?}", (files.path.text(), files.format, files.compression, endpoint));
-    let [categories, place] = [store.categories.join("\0"), place].map(|text| sha256_hex(text.as_bytes()));
+    let categories = format!("{:?}", (top_categories, &store.categories[..]));
+    let [categories, place] = [categories, place].map(|text| sha256_hex(text.as_bytes()));
     Some(format!("{kind}-{}-{}", &categories[..8], &place[..16]))
 }
 
@@ -56,7 +58,8 @@ fn prepare(
     let files =
         file::Settings { in_progress_prefix: String::new(), in_progress_suffix: WORKING_SUFFIX.into(), ..files };
     files.check(site)?;
-    let (name, dir, max_backoff) = (store.name(), dir_name(store).expect("a remote store"), site.max_backoff);
+    let (name, dir, max_backoff) =
+        (store.name(), dir_name(store, &site.categories).expect("a remote store"), site.max_backoff);
     Ok(Box::new(move |yard| {
         if let Some(store) = yard.shared.get(&dir) {
             return Ok(store.clone());
@@ -73,21 +76,23 @@ fn prepare(
     }))
 }
 
-/// Before a configuration's stores start: passes the files of each store that is gone to one of
-/// the same type and categories, and reports those that nobody takes.
+/// Before a configuration's stores start: passes the files of each store that is gone to its
+/// successor, and reports those that nobody takes.
 pub fn inherit(data_dir: &Path, stores: &[Settings]) -> Result<Vec<Problem>> {
     crate::observe::metrics::STAGED.replace([]);
     let (home, mut problems) = (data_dir.join(HOME), Vec::new());
-    let wanted = Vec::from_iter(stores.iter().flat_map(Settings::family).filter_map(dir_name));
+    let below = |top: &Settings| Vec::from_iter(top.family().iter().filter_map(|it| dir_name(it, &top.categories)));
+    let wanted = Vec::from_iter(stores.iter().flat_map(below));
+    // A store that ran beside the old one has had the same events, or was not meant to.
+    let new = Vec::from_iter(wanted.iter().filter(|name| !home.join(name).exists()));
     for dir in children(&home)? {
         let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
         if wanted.contains(&name) {
             continue;
         }
-        let family = |name: &str| name.rsplit_once('-').map(|(family, _)| family.to_owned());
-        let heirs = wanted.iter().filter(|other| family(other) == family(&name));
-        // A store that is new is likelier to be the old one, corrected.
-        let heir = heirs.min_by_key(|heir| home.join(heir).exists()).map(|heir| home.join(heir));
+        let shares = |other: &str, part| other.split('-').nth(part) == name.split('-').nth(part);
+        let heir = [2, 1].into_iter().find_map(|part| new.iter().find(|other| shares(other, 0) && shares(other, part)));
+        let heir = heir.map(|heir| home.join(heir));
         let roots = Vec::from_iter(children(&dir)?.into_iter().filter(|root| !files_under(root).is_empty()));
         if heir.is_none() && !roots.is_empty() {
             let problem = Problem::new("uploads");

@@ -33,6 +33,8 @@ file::settings! {
 
 /// Larger objects go in parts of this size, of which there can be 10,000.
 const PART: u64 = 8 << 20;
+/// Four parts at once still pass a link of 0.5 Mbit/s.
+const SLOWEST_PART: Duration = Duration::from_secs(600);
 
 impl Settings {
     pub fn prepare(&self, store: &store::Settings, site: &Site) -> Result<Prepared> {
@@ -58,7 +60,7 @@ impl Settings {
         ensure!(!bucket.is_empty(), "`path` names no bucket");
         // The uploader tries again itself, and says why.
         let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
-        let http = Connector(self.tls.http_client(origin, Duration::from_secs(120))?);
+        let http = Connector(self.tls.http_client(origin, SLOWEST_PART)?);
         let mut builder =
             AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).with_http_connector(http);
         if let Some(endpoint) = &self.endpoint {

@@ -188,9 +188,10 @@ async fn upload(remote: &impl Remote, home: &Path, path: &Path, Staged { size, f
         let Some(file) = crate::disk::existing(File::open(local))? else { continue };
         let file = Local { file: file.into(), size, finished };
         remote.upload(&name, &file).await.with_context(|| format!("cannot upload {name}"))?;
-        return Ok(if finished {
-            std::fs::remove_file(local)?
-        });
+        if finished {
+            std::fs::remove_file(local)?;
+        }
+        return Ok(());
     }
     crate::observe::damage(path, "it was deleted before its upload");
     Ok(())

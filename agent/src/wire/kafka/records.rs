@@ -248,7 +248,8 @@ fn batches_come_back_and_broken_ones_never_panic() {
         let mut seen = Vec::new();
         for batch in batches(bytes) {
             batch?.each(|it| {
-                Ok(seen.push((it.offset, it.time, it.key.is_some(), it.value.len(), it.headers().count())))
+                seen.push((it.offset, it.time, it.key.is_some(), it.value.len(), it.headers().count()));
+                Ok(())
             })?;
         }
         anyhow::Ok(seen)

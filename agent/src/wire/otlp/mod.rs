@@ -107,7 +107,12 @@ pub fn status(message: &str) -> Vec<u8> {
 
 pub fn status_message(body: &[u8]) -> Option<&[u8]> {
     let mut message = None;
-    each_of(body, 2, |text| Ok(message = Some(text))).ok().and(message)
+    each_of(body, 2, |text| {
+        message = Some(text);
+        Ok(())
+    })
+    .ok()
+    .and(message)
 }
 
 /// Shows each scope's records with the packed attributes that hold for them all.
@@ -119,11 +124,14 @@ pub fn each_scope(request: &[u8], mut visit: impl FnMut(&[u8], Records) -> Resul
         each_of(logs, 2, |records| {
             common.truncate(of_resource);
             each_of(records, 1, |scope| {
-                each(scope, |number, field| match (number, field) {
-                    (1, Field::Bytes(name)) => Ok(Attribute::Header(b"otel.scope.name", name).pack(&mut common)),
-                    (2, Field::Bytes(text)) => Ok(Attribute::Header(b"otel.scope.version", text).pack(&mut common)),
-                    (3, Field::Bytes(pair)) => take_pair(pair, &mut common),
-                    _ => Ok(()),
+                each(scope, |number, field| {
+                    match (number, field) {
+                        (1, Field::Bytes(name)) => Attribute::Header(b"otel.scope.name", name).pack(&mut common),
+                        (2, Field::Bytes(text)) => Attribute::Header(b"otel.scope.version", text).pack(&mut common),
+                        (3, Field::Bytes(pair)) => take_pair(pair, &mut common)?,
+                        _ => {}
+                    }
+                    Ok(())
                 })
             })?;
             visit(&common, Records(records))
@@ -189,7 +197,10 @@ fn take_pair(pair: &[u8], note: &mut Vec<u8>) -> Result<()> {
 
 fn content(value: &[u8]) -> Result<Option<(u64, Field<'_>)>> {
     let mut last = None;
-    each(value, |number, field| Ok(last = Some((number, field))))?;
+    each(value, |number, field| {
+        last = Some((number, field));
+        Ok(())
+    })?;
     Ok(last)
 }
 

@@ -60,7 +60,10 @@ impl Client {
             // A web page can make a browser send these, with commands of its choice after them.
             (b"POST" | b"HOST:", _) => bail!("it speaks HTTP"),
             (b"AUTH", [password] | [_, password]) => self.authenticate(password),
-            (b"HELLO", _) => return Ok(self.hello(arguments, out)),
+            (b"HELLO", _) => {
+                self.hello(arguments, out);
+                return Ok(());
+            }
             (b"QUIT", _) => {
                 turn.last = true;
                 OK
@@ -93,11 +96,18 @@ impl Client {
             (b"UNSUBSCRIBE", _) => return self.subscriptions(Kind::Exact, false, arguments, out),
             (b"PUNSUBSCRIBE", _) => return self.subscriptions(Kind::Pattern, false, arguments, out),
             (b"PING", [] | [_]) if self.may_stay_silent() && !self.modern => {
-                return Ok(resp::put_command(&[b"pong", arguments.first().unwrap_or(&&[][..])], out));
+                resp::put_command(&[b"pong", arguments.first().unwrap_or(&&[][..])], out);
+                return Ok(());
             }
             (b"PING", []) => "+PONG",
-            (b"PING" | b"ECHO", [text]) => return Ok(put_bulks(&[text], out)),
-            (b"INFO", [] | [_]) => return Ok(put_bulks(&[self.info(arguments.first().copied()).as_bytes()], out)),
+            (b"PING" | b"ECHO", [text]) => {
+                put_bulks(&[text], out);
+                return Ok(());
+            }
+            (b"INFO", [] | [_]) => {
+                put_bulks(&[self.info(arguments.first().copied()).as_bytes()], out);
+                return Ok(());
+            }
             (b"SELECT", [_]) => OK,
             (b"CLIENT", [what, ..]) if what.len() > 3 && what[..3].eq_ignore_ascii_case(b"SET") => OK,
             (b"SHUTDOWN", _) if super::super::obey(self.server.remote_control, rustix::process::Signal::TERM) => {
@@ -160,7 +170,10 @@ impl Client {
     fn subscriptions(&mut self, kind: Kind, adding: bool, names: &[&[u8]], out: &mut Vec<u8>) -> Result<()> {
         match &mut self.subscriber {
             Some(subscriber) => subscriber.change(kind, adding, names, self.modern, out),
-            None => Ok(put_line("-ERR subscribing is refused unless the source has subscribe = true", out)),
+            None => {
+                put_line("-ERR subscribing is refused unless the source has subscribe = true", out);
+                Ok(())
+            }
         }
     }
 
@@ -193,7 +206,8 @@ impl Client {
                 format!("message_store:{stored}"),
                 format!(
                     "message_buffer:{}",
-                    (taken + metrics::ADDED.total()).saturating_sub(stored + dropped + set_aside)
+                    (taken + metrics::ADDED.total() + metrics::INHERITED.total())
+                        .saturating_sub(stored + dropped + set_aside)
                 ),
                 format!("message_drop:{dropped}"),
             ]);

@@ -124,8 +124,12 @@ impl Subscriber {
 
     /// `None` if the messages are larger than `room`.
     fn render(&self, frame: &Frame, room: usize, modern: bool) -> Option<Vec<u8>> {
-        let wanted = frame.categories().map(|category| (category, self.heads(category, modern)));
-        let wanted = foldhash::HashMap::from_iter(wanted.filter(|(_, heads)| !heads.is_empty()));
+        let (mut wanted, mut left) = (foldhash::HashMap::default(), room);
+        for category in frame.categories() {
+            let heads = self.heads(category, modern);
+            left = left.checked_sub(heads.iter().map(|head| size_of_val(head) + head.capacity()).sum())?;
+            wanted.extend((!heads.is_empty()).then_some((category, heads)));
+        }
         let (mut out, mut count) = (Vec::new(), 0);
         let batches = if wanted.is_empty() { Vec::new() } else { frame.unpack().unwrap_or_default() };
         for event in batches.iter().flat_map(|batch| batch.events()) {
