@@ -123,3 +123,8 @@ need_servers() {
   export PATH=$PATH:$TOOLS/minio/bin WITH_SERVERS=1
   command -v minio >/dev/null || need_conda_packages minio MinIO minio-server=2025.01.20.14.49.07
 }
+
+need_cargo_deny() {
+  export PATH=$PATH:$TOOLS/cargo-deny/bin
+  command -v cargo-deny >/dev/null || need_conda_packages cargo-deny cargo-deny cargo-deny=0.19.0
+}

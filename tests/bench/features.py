@@ -71,9 +71,11 @@ class Trial:
         self.dir.mkdir()
         own, kind = Run(self.dir, log, run.tls), case.source.get("type", "taildir")
         self.is_socket = kind in ("netcat", "syslog")
-        command = ["tail", "-f", "-n+1", log] if follow else ["cat", log]
-        keys = {"taildir": {"paths": [log]}, "spooldir": {"dir": log.parent}, "exec": {"command": command}}
-        source = {"type": kind, "interceptors": case.chain} | keys.get(kind, {"listen": f"tcp:{self.port}"}) | case.source
+        reader = ["tail", "-f", "-n+1", log] if follow else ["cat", log]
+        keys: dict[str, Table] = {"taildir": {"paths": [log]}, "spooldir": {"dir": log.parent}, "exec": {"command": reader}}
+        source = (
+            {"type": kind, "interceptors": case.chain} | keys.get(kind, {"listen": f"tcp:{self.port}"}) | case.source
+        )
         store = case.store
         if case.through:
             listener: Table = {"source": [{"type": case.through, "listen": self.port}]}
@@ -127,7 +129,9 @@ def trickle(run: Run, lines: list[bytes]) -> dict[str, list[float]]:
     """Each case's share of a core at 100 lines a second, with all of them running at once."""
     (log := run.dir / "trickle/in.log").parent.mkdir()
     log.touch()
-    trials = {name: Trial(run, name, case, log, True) for name, case in CASES.items() if name not in ("spooldir", "wasm json")}
+    trials = {
+        name: Trial(run, name, case, log, True) for name, case in CASES.items() if name not in ("spooldir", "wasm json")
+    }
     sockets = [socket.create_connection(("127.0.0.1", it.port)) for it in trials.values() if it.is_socket]
     time.sleep(2)
     before, began = {name: [it.cpu() for it in trial.processes] for name, trial in trials.items()}, time.monotonic()
@@ -147,7 +151,9 @@ def trickle(run: Run, lines: list[bytes]) -> dict[str, list[float]]:
 def features(run: Run) -> Iterator[str]:
     """CPU per byte against the plain path on the same lines. `CASES=a,b` and `SHAPES=c` choose some."""
     seed, rows = random.randrange(10_000), dict[str, list[str]]()
-    chosen = {name: case for name, case in CASES.items() if name in os.environ.get("CASES", name).split(",") + ["plain"]}
+    chosen = {
+        name: case for name, case in CASES.items() if name in os.environ.get("CASES", name).split(",") + ["plain"]
+    }
     shapes = [name for name in corpus.SHAPES if name in os.environ.get("SHAPES", name).split(",")]
     for shape in shapes:
         (log := run.dir / f"{shape} lines/in.log").parent.mkdir()

@@ -37,7 +37,9 @@ def trickle(run: Run) -> Iterator[str]:
             while waiting and waiting[0][0] <= stored:
                 delays.append((time.monotonic() - waiting.pop(0)[1]) * 1000)
     assert not waiting, "some lines took over half a second"
-    collector, agent = ((it.cpu() - cpu) / (time.monotonic() - began) for it, cpu in zip(run.processes, before, strict=True))
+    collector, agent = (
+        (it.cpu() - cpu) / (time.monotonic() - began) for it, cpu in zip(run.processes, before, strict=True)
+    )
     delays.sort()
     yield (
         f"write to stored: median {delays[len(delays) // 2]:.0f} ms, p99 {delays[len(delays) * 99 // 100]:.0f} ms; "
@@ -83,7 +85,9 @@ def cores(run: Run) -> Iterator[str]:
     chain = [{"type": "wasm", "plugin": "redact"}]
     programs.compile_plugins(run, "central", chain)
     central = {"listen": run.port, "interceptors": chain}
-    collector = run.start(run.edge_agent("central", {"central": central, "store": [{"type": "file", "path": "out/{host}"}]}))
+    collector = run.start(
+        run.edge_agent("central", {"central": central, "store": [{"type": "file", "path": "out/{host}"}]})
+    )
     source, link = {"type": "taildir", "paths": [run.input]}, {"type": "network", "address": f"localhost:{run.port}"}
     wait_for(lambda: is_listening(run.port), "the collector")
     collector.child.send_signal(signal.SIGSTOP)
@@ -126,7 +130,9 @@ def waiting(run: Run) -> Iterator[str]:
     """100 clients that each send one event and wait for its reply."""
     for name, (first, later) in requests(run.input.open("rb").readline().strip()).items():
         port, out, replies = free_port(), run.dir / f"{name}.out", 0
-        agent = run.start(run.edge_agent(name, {"source": [{"type": name, "listen": port}], "store": [{"type": "file", "path": out}]}))
+        agent = run.start(
+            run.edge_agent(name, {"source": [{"type": name, "listen": port}], "store": [{"type": "file", "path": out}]})
+        )
         wait_for(lambda port=port: is_listening(port), "a listener")  # type: ignore[misc]
         clients, before, began = selectors.DefaultSelector(), agent.cpu(), time.monotonic()
         for client in [socket.create_connection(("127.0.0.1", port)) for _ in range(100)]:

@@ -20,7 +20,6 @@ import survival
 from harness import BINARY, Run
 from throughput import JOBS, Job, Result, measure
 
-
 PROBES = scale.PROBES | {
     probe.__name__: probe
     for probe in [latency.trickle, latency.distance, latency.cores, latency.waiting, features.features]
@@ -67,7 +66,9 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join([*JOBS, *PROBES])}; all but soak by default")
+    parser.add_argument(
+        "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join([*JOBS, *PROBES])}; all but soak by default"
+    )
     parser.add_argument("--lines", type=int, default=2_000_000, help="of the generated log")
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="a fresh one by default")
     parser.add_argument("--log", type=Path, help="an access log to use instead of a generated one")

@@ -20,7 +20,10 @@ ACCESS_LOG: Table = {"type": "wasm", "plugin": "access-log", "config": {"drop_st
 
 
 def edge_agent(
-    interceptors: list[Table] | None = None, source: Table | None = None, link: Table | None = None, store: Table | None = None
+    interceptors: list[Table] | None = None,
+    source: Table | None = None,
+    link: Table | None = None,
+    store: Table | None = None,
 ) -> Starter:
     def start(run: Run, part: Part) -> None:
         address, chain = f"127.0.0.1:{run.port}", interceptors or ([ACCESS_LOG] if part == "filter" else [])
@@ -105,7 +108,9 @@ def fluent_bit(run: Run, part: Part, output: Table | None = None) -> None:
             {"name": "parser", "key_name": "log", "parser": "octet"},
         ]
         store["template"] = "{before}.0{after}"
-    stages = [("FILTER", stage | {"match": "*"}) for stage in filters] + [("OUTPUT", (output or store) | {"match": "*"})]
+    stages = [("FILTER", stage | {"match": "*"}) for stage in filters] + [
+        ("OUTPUT", (output or store) | {"match": "*"})
+    ]
     config = sections([("SERVICE", service), ("INPUT", source), *stages])
     run.start(["fluent-bit", "-c", run.write(f"{part}.conf", config)], JEMALLOC)
 

@@ -15,7 +15,7 @@ def race(run: Run, title: str, ours: Table, theirs: Table | None, done: Callable
     """`done` says whether the log has arrived so many times."""
     turn, costs = Run(run.dir / title, run.input, run.tls), []
     turn.dir.mkdir()
-    starts = [lambda: programs.edge_agent(store=ours)(turn, "local")]
+    starts: list[Callable[[], object]] = [lambda: programs.edge_agent(store=ours)(turn, "local")]
     outputs = subprocess.getoutput("fluent-bit --help")
     if theirs and f"  {theirs['name']} " in outputs.partition("Outputs")[2]:
         starts.append(lambda: programs.fluent_bit(turn, "local", theirs))
@@ -51,8 +51,19 @@ def s3(run: Run) -> Iterator[str]:
     client = Client(f"127.0.0.1:{minio.port}", minio.KEY, minio.SECRET, secure=False, region="us-east-1")
     os.environ.update(AWS_ACCESS_KEY_ID=minio.KEY, AWS_SECRET_ACCESS_KEY=minio.SECRET, AWS_EC2_METADATA_DISABLED="true")
     ours = minio.store("{seq}") | {"rotate_size": "50MB", "rotate_every": "5s"}
-    theirs: Table = {"name": "s3", "bucket": "logs", "endpoint": ours["endpoint"], "region": "us-east-1", "log_key": "log"}
-    theirs |= {"total_file_size": "50M", "upload_timeout": "5s", "use_put_object": "on", "store_dir": run.dir / "staged"}
+    theirs: Table = {
+        "name": "s3",
+        "bucket": "logs",
+        "endpoint": ours["endpoint"],
+        "region": "us-east-1",
+        "log_key": "log",
+    }
+    theirs |= {
+        "total_file_size": "50M",
+        "upload_timeout": "5s",
+        "use_put_object": "on",
+        "store_dir": run.dir / "staged",
+    }
 
     def done(count: int) -> bool:
         time.sleep(0.2)

@@ -48,7 +48,9 @@ def kills(run: Run) -> Iterator[str]:
                 turn.end()
             stored, expected = Counter(turn.output.read_bytes().splitlines()), Counter(numbered(0, 50_000).splitlines())
             lost, repeated = (expected - stored).total(), (stored - expected).total()
-            yield f"{name}, the {victim}ing side killed: {lost:,} lost, {repeated:,} repeated or torn".replace("eing", "ing")
+            yield f"{name}, the {victim}ing side killed: {lost:,} lost, {repeated:,} repeated or torn".replace(
+                "eing", "ing"
+            )
 
 
 def footprint(process: Process) -> tuple[float, int, int]:
@@ -102,4 +104,6 @@ def soak(run: Run) -> Iterator[str]:
         sixth = max(len(taken) // 6, 1)
         early, late = ([max(column) for column in zip(*part, strict=True)] for part in (taken[:sixth], taken[-sixth:]))
         pairs = zip(early, late, ["MiB", "descriptors", "threads"], strict=True)
-        yield f"{name}, at most, in the first and last sixth: " + ", ".join(f"{a:.0f} and {b:.0f} {c}" for a, b, c in pairs)
+        yield f"{name}, at most, in the first and last sixth: " + ", ".join(
+            f"{a:.0f} and {b:.0f} {c}" for a, b, c in pairs
+        )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_damage_to_each_state_file(rig, harm):
 
 
 def fixture_node(rig, **keys):
-    """Its state names no directory of the machine that wrote it."""
+    """It runs in any directory, and has a backlog in the spool and in a buffer while `keys` stop two stores."""
     source = tail("/proc/self/cwd/in.log", interceptors=[{"type": "set", "when": "orphan", "category": "none"}])
     stores = [file(f"/proc/self/cwd/{name}/{{seq}}", **(keys if name != "a" else {})) for name in "abc"]
     stores[2] = {"type": "buffer", "store": stores[2]}
@@ -72,8 +73,13 @@ def fixture_node(rig, **keys):
 def test_write_a_fixture(rig):
     node = fixture_node(rig, min_free="1000TiB")
     append(node.dir / "in.log", b"orphan\n" + numbered(0, 20))
-    assert "dead letters 1" in node.once("--deadline", "2s", check=False, cwd=node.dir).stdout
-    shutil.copytree(node.dir, FORMATS / os.environ["NEW_FORMAT"], ignore=shutil.ignore_patterns("config.toml", "*.sock", "lock"))
+    # Positions hold a file's real path.
+    script = 'mount --bind . /mnt && cd /mnt && exec "$0" --config config.toml --once --deadline 2s'
+    result = subprocess.run(["unshare", "--mount", "sh", "-c", script, rig.binary], cwd=node.dir, capture_output=True)
+    assert b"dead letters 1" in result.stdout
+    shutil.copytree(
+        node.dir, FORMATS / os.environ["NEW_FORMAT"], ignore=shutil.ignore_patterns("config.toml", "*.sock", "lock")
+    )
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in FORMATS.glob("*")))

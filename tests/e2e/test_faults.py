@@ -10,7 +10,7 @@ import time
 
 import pytest
 from machine import Disk, Link, needs_root, sh
-from rig import append, file, numbered, network, wait_for
+from rig import append, file, network, numbered, wait_for
 
 
 def tiers(rig, on_disk=None):

@@ -22,11 +22,21 @@ LINKS = {
 
 def java(rig, verb, ports):
     pem = [f"-{option}={rig.dir}/peer/tls/{name}.pem" for option, name in [("in", "cert"), ("inkey", "key")]]
-    subprocess.run(["openssl", "pkcs12", "-export", *pem, "-passout=pass:secret", f"-out={rig.dir}/keys.p12"], check=True)
+    subprocess.run(
+        ["openssl", "pkcs12", "-export", *pem, "-passout=pass:secret", f"-out={rig.dir}/keys.p12"], check=True
+    )
     wanted = ("avro-1", "avro-ipc-1", "netty-3", "jackson-core-asl", "jackson-mapper-asl", "slf4j-api", "paranamer")
     jars = ":".join(str(jar) for jar in Path(os.environ["HADOOP_JARS"]).iterdir() if jar.name.startswith(wanted))
     source = Path(__file__).parent / "legacy/Flume.java"
-    return ["java", "-Dfile.encoding=UTF-8", "-cp", jars, source, verb, *(f"{port}:{link}" for link, port in ports.items())]
+    return [
+        "java",
+        "-Dfile.encoding=UTF-8",
+        "-cp",
+        jars,
+        source,
+        verb,
+        *(f"{port}:{link}" for link, port in ports.items()),
+    ]
 
 
 def test_from_avros_client(rig):

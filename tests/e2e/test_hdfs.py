@@ -28,7 +28,9 @@ def names(hdfs, directory):
 def test_each_line_once_in_every_format_across_kills(rig, hdfs):
     formats = {"a/{seq}.log": {}, "b/{seq}.gz": {"compression": "gzip"}}
     formats["c/{seq}"] = {"format": "sequence", "sequence_value": "text"}
-    agent = rig.agent(store=[store(hdfs, f"kills/{path}", rotate_size="2MiB", **keys) for path, keys in formats.items()])
+    agent = rig.agent(
+        store=[store(hdfs, f"kills/{path}", rotate_size="2MiB", **keys) for path, keys in formats.items()]
+    )
     written = kill_often(rig, agent, times=6, longest=1.5)
     assert not [name for name in names(hdfs, "/kills") if name.endswith(".tmp")]
     assert hdfs.shell("-text", "/kills/[ab]/*") == written * 2

@@ -32,7 +32,9 @@ def consume(kafka, topic, form="%s\n"):
 
 
 def fail_next(kafka, *errors):
-    kafka.mock("push_request_errors_array", PRODUCE, ctypes.c_size_t(len(errors)), (ctypes.c_int * len(errors))(*errors))
+    kafka.mock(
+        "push_request_errors_array", PRODUCE, ctypes.c_size_t(len(errors)), (ctypes.c_int * len(errors))(*errors)
+    )
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "snappy", "lz4", "zstd"])
@@ -41,7 +43,9 @@ def test_topics_keys_and_headers(rig, kafka, compression):
     store = {"type": "kafka", "brokers": kafka.brokers, "topic": "logs.{category}", "key": "{host}"}
     rig.agent(tail(category="web"), store | {"compression": compression}, host="h").once()
     assert consume(kafka, "logs.web") == numbered(0, 5000)
-    assert set(consume(kafka, "logs.web", "%k %h\n").splitlines()) == {f"h host=h,file={rig.dir}/agent/../in.log".encode()}
+    assert set(consume(kafka, "logs.web", "%k %h\n").splitlines()) == {
+        f"h host=h,file={rig.dir}/agent/../in.log".encode()
+    }
 
 
 def test_errors_and_an_outage_lose_nothing(rig, kafka):

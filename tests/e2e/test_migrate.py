@@ -35,7 +35,9 @@ def test_scribe(rig):
     assert "old.conf:3: not needed: max_queue_size" in remarks
     node.start()
     entries = [("web", "w" * 60), ("web", "x" * 60), ("orders", "abc\x01o"), ("payments", "p"), ("debug.a", "d")]
-    fields = (b"\x0b\0\1%s\x0b\0\2%s\0" % tuple(struct.pack(">i", len(s)) + s.encode() for s in pair) for pair in entries)
+    fields = (
+        b"\x0b\0\1%s\x0b\0\2%s\0" % tuple(struct.pack(">i", len(s)) + s.encode() for s in pair) for pair in entries
+    )
     call = b"\0\0\0\3Log\1\0\0\0\0\x0f\0\1\x0c\0\0\0\5" + b"".join(fields) + b"\0"
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(struct.pack(">i", len(call)) + call)

@@ -32,7 +32,9 @@ class Receiver(http.server.ThreadingHTTPServer):
                 data = self.rfile.read(int(self.headers["Content-Length"]))
                 unpacked = gzip.decompress(data) if self.headers["Content-Encoding"] == "gzip" else data
                 logs = service.ExportLogsServiceRequest.FromString(unpacked).resource_logs
-                records = [(it.resource, record) for it in logs for scope in it.scope_logs for record in scope.log_records]
+                records = [
+                    (it.resource, record) for it in logs for scope in it.scope_logs for record in scope.log_records
+                ]
                 receiver.times.append(time.monotonic())
                 status, headers, body = script(self, [record.body.string_value for _, record in records])
                 receiver.records += records if status == 200 else []

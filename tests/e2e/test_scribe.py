@@ -45,7 +45,11 @@ def test_ok_means_on_disk_and_fb303_answers(rig, strict):
     assert log(client, ("a", "last")) == 0
     agent.kill()
     agent.once()
-    assert {path.name: path.read_text() for path in agent.files()} == {"a": "1\n2\n\nlast\n", "b": "é\n", "blank": "3\n"}
+    assert {path.name: path.read_text() for path in agent.files()} == {
+        "a": "1\n2\n\nlast\n",
+        "b": "é\n",
+        "blank": "3\n",
+    }
 
 
 @pytest.mark.parametrize("why", ["rate_limit", "spool"])

@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-import random
 import re
 import subprocess
 import time

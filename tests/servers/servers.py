@@ -51,7 +51,10 @@ class Hdfs:
         (directory / "hdfs-site.xml").write_text(text)
 
     def java(self, main: str, *words: str) -> list[str]:
-        jersey = [f"/usr/share/java/{name}.jar" for name in ("jsr311-api", "jersey1-core", "jersey1-server", "jersey1-servlet")]
+        jersey = [
+            f"/usr/share/java/{name}.jar"
+            for name in ("jsr311-api", "jersey1-core", "jersey1-server", "jersey1-servlet")
+        ]
         path = ":".join([str(self.conf), *jersey, os.environ["HADOOP_JARS"] + "/*"])
         options = ["-Xmx300m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Djava.net.preferIPv4Stack=true"]
         return ["java", *options, "-cp", path, f"org.apache.hadoop.{main}", *words]
