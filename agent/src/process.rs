@@ -41,6 +41,11 @@ pub static HOST_ADDRESS: LazyLock<String> = LazyLock::new(|| {
     addresses.min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6())).map_or("127.0.0.1".into(), |ip| ip.to_string())
 });
 
+/// How many a collector uses.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(2, usize::from).min(16)
+}
+
 pub fn machine_id() -> Option<String> {
     Some(std::fs::read_to_string("/etc/machine-id").ok()?.trim().to_owned())
 }
@@ -184,19 +189,20 @@ pub fn tune() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.map(|limit| limit.min(1 << 20)), maximum });
-    // Buffers are reused from the heap, since mapping each anew costs a page fault per 4 KiB.
+    // Buffers are reused from the heap, since mapping each anew costs a page fault per 4 KiB. They
+    // pass from thread to thread, so each further arena would keep a peak of its own.
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes two integers, and no other thread exists yet.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
-        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 
 /// Unmaps the binary's code, of which starting touched far more than running will. What is needed
 /// comes back from the page cache, and the kernel is free to evict the rest.
-pub fn release_start_up_code() {
+pub fn release_unused_code() {
     unsafe extern "C" {
         static __executable_start: u8;
         static etext: u8;

@@ -73,7 +73,7 @@ def as_json(line: str) -> str:
 
 
 SHAPES: dict[str, Callable[[Iterator[str], random.Random], Iterator[str]]] = {
-    "40 B": lambda lines, _: (line[start : start + 39] + "\n" for line in lines for start in (0, 39, 78)),
+    "40 B": lambda lines, _: (f"{line[:-1][at : at + 39]:-<39}\n" for line in lines for at in (0, 39, 78)),
     "200 B": lambda lines, _: lines,
     "4 KiB": lambda lines, _: (" ".join(map(str.strip, group)) + "\n" for group in zip(*[lines] * 20, strict=False)),
     "JSON": lambda lines, _: map(as_json, lines),

@@ -61,7 +61,7 @@ CASES = {
     **{name: Case(store={"type": name, "stores": [FILE]}) for name in ("failover", "round_robin", "multi")},
     **{name: Case(through=name) for name in ("native", "scribe", "redis", "otlp")},
     "avro": Case(through="avro", link={"batch_size": 5000}),
-    "avro, 100 a call": Case(through="avro"),
+    "avro in hundreds": Case(through="avro"),
 }
 
 
@@ -72,7 +72,11 @@ class Trial:
         own, kind = Run(self.dir, log, run.tls), case.source.get("type", "taildir")
         self.is_socket = kind in ("netcat", "syslog")
         reader = ["tail", "-f", "-n+1", log] if follow else ["cat", log]
-        keys: dict[str, Table] = {"taildir": {"paths": [log]}, "spooldir": {"dir": log.parent}, "exec": {"command": reader}}
+        keys: dict[str, Table] = {
+            "taildir": {"paths": [log]},
+            "spooldir": {"dir": log.parent},
+            "exec": {"command": reader},
+        }
         source = (
             {"type": kind, "interceptors": case.chain} | keys.get(kind, {"listen": f"tcp:{self.port}"}) | case.source
         )

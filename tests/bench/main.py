@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import chart
 import corpus
 import features
 import latency
@@ -31,6 +32,7 @@ class Bench:
     def __init__(self, directory: Path, log: Path, repeats: int, with_peers: bool) -> None:
         self.dir, self.log, self.repeats = directory, log, repeats
         self.peers = programs.peers() if with_peers else {}
+        self.speeds: dict[str, dict[str, float]] = {}
         self.lines = log.read_bytes().count(b"\n")
         for words in (["init", "ca"], ["issue", "localhost", "--collector", "--ca", "ca", "--out", "tls"]):
             subprocess.run([BINARY, "cert", *words], cwd=directory, check=True, capture_output=True)
@@ -54,6 +56,7 @@ class Bench:
                 with self.run() as run:
                     results[program].append(measure(run, job, start, expected))
         medians = {program: sorted(runs, key=lambda run: run.cpu)[len(runs) // 2] for program, runs in results.items()}
+        self.speeds[name] = {program: self.lines / result.cpu for program, result in medians.items()}
         best = min((result.cpu for program, result in medians.items() if program in self.peers), default=None)
         for program, result in medians.items():
             ratio = f"{best / result.cpu:.1f}x" if best and program in job.ours else ""
@@ -73,6 +76,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="a fresh one by default")
     parser.add_argument("--log", type=Path, help="an access log to use instead of a generated one")
     parser.add_argument("--repeats", type=int, default=3, help="the run with the median CPU time is shown")
+    parser.add_argument("--chart", type=Path, help="writes an SVG of the jobs that have peers")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--dir", type=Path, default=Path("target"), help="on the disk that is to be measured")
     options = parser.parse_args()
@@ -83,6 +87,10 @@ def main() -> None:
     log = options.log.resolve() if options.log else directory / "access.log"
     if not options.log:
         corpus.write_access_log(log, options.lines, options.seed)
+    # As after a boot. A file that was just written is cached in larger pieces, which count as resident whole.
+    with open(BINARY, "rb") as binary:
+        os.fsync(binary.fileno())
+        os.posix_fadvise(binary.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     bench = Bench(directory, log, options.repeats, not options.no_peers)
     peers = ", ".join(bench.peers) or "none"
     print(f"{bench.lines:,} lines, {log.stat().st_size / 1e6:.0f} MB, seed {options.seed}, peers: {peers}")
@@ -96,6 +104,8 @@ def main() -> None:
             with bench.run() as run:
                 for finding in PROBES[name](run):
                     print(f"{name:<10} {finding}", flush=True)
+    if options.chart:
+        options.chart.write_text(chart.draw({job: it for job, it in bench.speeds.items() if JOBS[job].with_peers}))
     shutil.rmtree(directory)
 
 

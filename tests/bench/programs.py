@@ -59,7 +59,7 @@ def rsyslog(run: Run, part: Part) -> None:
         actions = (
             f'action(type="omfwd" target="127.0.0.1" port="{run.port}" protocol="tcp" template="raw" '
             'StreamDriver="ossl" StreamDriverMode="1" StreamDriverAuthMode="x509/name" '
-            'StreamDriverPermittedPeers="localhost" action.resumeRetryCount="-1")'
+            'StreamDriverPermittedPeers="localhost" action.resumeRetryCount="-1" action.resumeInterval="1")'
         )
     if part == "filter":
         mask = 'action(type="mmanon" ipv4.bits="8" ipv4.mode="zero" ipv6.enable="off" embeddedipv4.enable="off")'

@@ -11,11 +11,14 @@ import threading
 
 import pytest
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts and network namespaces take root")
+needs_root = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(os.path.exists, ["/dev/loop-control", "/dev/net/tun"])),
+    reason="it takes root, loop devices and tunnels",
+)
 
 
 def sh(*words):
-    subprocess.run(list(map(str, words)), check=True, capture_output=True)
+    subprocess.run(list(map(str, words)), check=True)
 
 
 class Disk:
@@ -78,7 +81,8 @@ class Link:
                 packet, side = os.read(end, 65536), self.ends.index(end)
                 if chance.random() < self.loss[side]:
                     self.dropped += 1
-                else:
+                    continue
+                with contextlib.suppress(OSError):
                     os.write(self.ends[1 - side], packet)
 
     def close(self):

@@ -42,9 +42,13 @@ def is_served(rig, port):
 @pytest.mark.parametrize("kind", OPENINGS)
 def test_forty_large_messages_that_never_end(rig, kind):
     agent, port, plain = started(rig, {"type": kind})
-    for _ in range(40):
-        with contextlib.suppress(OSError):
-            connect(rig, port).sendall(OPENINGS[kind] + b"x" * (20 * MIB))
+    message = OPENINGS[kind] + b"x" * (20 * MIB)
+    for number in range(40):
+        client = connect(rig, port)
+        # The first few fit, and must go through however slow the machine is.
+        client.settimeout(30 if number < 3 else 0.2)
+        with contextlib.suppress(*[OSError] * (number >= 3)):
+            client.sendall(message)
     assert is_served(rig, plain) and agent.proc("VmHWM") < 300 << 10
 
 
@@ -60,8 +64,10 @@ def test_a_deflate_bomb(rig):
     assert is_served(rig, plain) and agent.proc("VmHWM") < 150 << 10
 
 
-def test_a_flood_of_silent_connections_does_not_stop_a_collector(rig):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+def test_a_flood_of_silent_connections_does_not_stop_a_collector(rig, request):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(usual[0], 4096), usual[1]))
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, usual))
     collector = rig.collector().start(descriptors=512)
     agent = rig.agent(store=network(collector)).start()
     wait_for(lambda: collector.status("--hosts")["hosts"])
@@ -69,7 +75,7 @@ def test_a_flood_of_silent_connections_does_not_stop_a_collector(rig):
         with contextlib.suppress(TimeoutError):
             connect(rig, collector.port)
     append(rig.input, numbered(0, 1000))
-    collector.expect(numbered(0, 1000), 8)
+    collector.expect(numbered(0, 1000))
     agent.stop()
     append(rig.input, numbered(1000, 2000))
     agent.start()

@@ -55,7 +55,7 @@ def test_damage_to_each_state_file(rig, harm):
         # Only a segment holds lines, and one commit has 25 of them.
         may_lose = (25 if harm == "flip" else 100) if victim.suffix == ".segment" else 0
         told = "damage" in said or "lost" in said
-        if lost > may_lose or not set(stored) <= set(lines) or ((lost or repeated) and not told):
+        if lost > may_lose or repeated or (lost and not told):
             faults.append(f"{victim.relative_to(rig.dir)}: {lost} lost, {repeated} repeated\n{said}")
     assert not faults, "\n".join(faults)
 

@@ -35,7 +35,8 @@ def test_power_cuts(rig, kind, on_disk):
         victim.process.send_signal(signal.SIGSTOP)
         (disk.path / "canary").write_text(canary := str(chance.random()))
         disk.fail()
-        victim.kill()
+        victim.process.kill()
+        victim.process.wait()
         disk.remount()
         forgotten += not (disk.path / "canary").exists() or (disk.path / "canary").read_text() != canary
         (disk.path / "canary").unlink(missing_ok=True)
@@ -119,8 +120,8 @@ def test_loss_black_holes_and_partitions(rig):
     for loss in ([0.1, 0.1], [0, 1], [1, 0], [1, 1]):
         collector.wait_for_lines(writer.count + 1000)
         link.loss, link.dropped = loss, 0
-        time.sleep(4)
-        assert link.dropped and (1 not in loss or not agent.status()["delivering"])
+        time.sleep(2)
+        wait_for(lambda loss=loss: link.dropped and (1 not in loss or not agent.status()["delivering"]))
         link.loss = [0, 0]
     collector.expect(writer.close())
 
@@ -129,7 +130,9 @@ def test_a_cloned_data_directory_hides_nothing_of_its_twin(rig):
     collector = rig.collector()
     append(rig.input, numbered(0, 100))
     agent, twin = rig.agent(store=network(collector)), rig.agent(store=network(collector), name="twin")
-    agent.once("--deadline", "1s", check=False)
+    agent.start()
+    wait_for(lambda: agent.status()["events"]["queued"] == 100)
+    agent.stop()
     for part in ("state", "tls"):
         sh("cp", "-aT", agent.dir / part, twin.dir / part)
     collector.start()

@@ -345,3 +345,14 @@ def test_each_topology_delivers(rig, example):
         return (local + first.stored() + second.stored() + node.log().encode()).count(b"user:hello")
 
     wait_for(lambda: copies() >= (2 if example.stem == "mirror" else 1), what=node.log)
+
+
+def test_the_counters_balance_after_a_restart_and_a_reload_with_a_backlog(rig):
+    agent = rig.agent(store=[file(), file("b/{seq}", min_free="1000TiB")]).start()
+    append(rig.input, numbered(0, 100))
+    agent.expect(numbered(0, 100))
+    agent.kill()
+    agent.start().reload(store=[file(), file("c/{seq}")])
+    agent.expect(numbered(0, 100), under="c")
+    events = wait_for(lambda: (events := agent.status()["events"])["queued"] == 0 and events)
+    assert events["read"] == 0 and events["added"] == events["delivered"] >= 100

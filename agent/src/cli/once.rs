@@ -52,7 +52,7 @@ pub async fn run(config: Config, deadline: Option<Period>, mut signals: Signals)
         metrics::FILTERED.total()
     );
     let rare = [
-        ("added", metrics::ADDED.total() + metrics::INHERITED.total()),
+        ("added", metrics::added()),
         ("dead letters", metrics::DEAD.total()),
         ("lost", metrics::LOST.total()),
         ("undelivered", pipeline.undelivered()),

@@ -52,8 +52,7 @@ impl Signals {
 pub fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.flags.config(&arguments.which)?;
     // Stages that compute have threads of their own, so an app host needs just one for the network.
-    let workers =
-        if config.central.is_some() { std::thread::available_parallelism().map_or(2, usize::from).min(16) } else { 1 };
+    let workers = if config.central.is_some() { crate::process::cores() } else { 1 };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .max_blocking_threads(32)
@@ -87,7 +86,15 @@ async fn serve(config: Config, arguments: &Arguments, ends_with_input: bool, mut
         (config.data_dir()?, arguments.flags.is_bare_central(&arguments.which).then(|| setup::directions(&config)));
     let Arguments { flags, which, .. } = arguments.clone();
     let agent = Agent::start(config, Box::new(move || flags.config(&which))).await?;
-    crate::process::release_start_up_code();
+    crate::process::release_unused_code();
+    tokio::spawn(async {
+        // The first events and connections run code of their own, and floods and reloads leave memory behind.
+        for pause in std::iter::once(2).chain(std::iter::repeat(600)) {
+            tokio::time::sleep(Duration::from_secs(pause)).await;
+            crate::process::return_memory();
+            crate::process::release_unused_code();
+        }
+    });
     tracing::info!("edge-agent {} is running as {role}, with its data in {}", version(), data_dir.display());
     if let Some(directions) = directions {
         let _ = say!("{}", directions?);

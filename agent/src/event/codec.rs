@@ -30,13 +30,13 @@ impl Codec {
 
     pub(super) fn compress(self, payload: &[u8], out: &mut Vec<u8>) {
         const KEPT: usize = 2 << 20;
-        let bound =
-            lz4_flex::block::get_maximum_output_size(payload.len()).max(zstd::zstd_safe::compress_bound(payload.len()));
+        let bound = lz4::block::compress_bound(payload.len()).expect("a frame is far below 2 GiB");
+        let bound = bound.max(zstd::zstd_safe::compress_bound(payload.len()));
         SCRATCH.with_borrow_mut(|scratch| {
             scratch.resize(scratch.len().max(bound), 0);
             let size = match self {
                 Codec::Plain => return out.extend_from_slice(payload),
-                Codec::Lz4 => lz4_flex::block::compress_into(payload, scratch).ok(),
+                Codec::Lz4 => lz4::block::compress_to_buffer(payload, None, false, scratch).ok(),
                 Codec::Zstd => {
                     COMPRESSOR.with_borrow_mut(|zstd| zstd.compress_to_buffer(payload, &mut scratch[..]).ok())
                 }
@@ -51,7 +51,7 @@ impl Codec {
     pub(super) fn decompress(self, packed: Bytes, size: usize) -> Result<Bytes> {
         Ok(match self {
             Codec::Plain => packed,
-            Codec::Lz4 => lz4_flex::block::decompress(&packed, size)?.into(),
+            Codec::Lz4 => lz4::block::decompress(&packed, Some(size.try_into()?))?.into(),
             Codec::Zstd => DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(&packed, size))?.into(),
         })
     }

@@ -19,6 +19,11 @@ impl Part {
         Part(Table::new()).with("type", kind)
     }
 
+    /// A source whose clients are used to sending large messages whole.
+    pub fn messages(kind: &str) -> Part {
+        Part::new(kind).with("max_event_size", "16MiB")
+    }
+
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Part {
         self.0.insert(key.into(), value.into());
         self

@@ -65,6 +65,7 @@ pub struct Translation {
     pub remarks: Vec<Remark>,
 }
 
+const SECONDARY: &str = "the spool takes its place, up to `max_size` in [spool] (1 GiB); drain the old one first";
 /// Of stores within stores.
 const MAX_DEPTH: usize = 32;
 

@@ -75,7 +75,7 @@ families! {
     READ_BYTES "read_bytes_total" ["source"] "Bytes that a source took in, before compression.";
     FILTERED "filtered_events_total" ["source"] "Events that interceptors dropped.";
     ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), and replayed ones (replay).";
-    INHERITED "inherited_events" [] "Events that waited for a store at the start. It falls as the stores find which are theirs.";
+    INHERITED "inherited_events" [] "Events that a store took over at the start, or at a reload. It falls as the stores find which are theirs.";
     DELIVERED "delivered_events_total" ["store"] "Events that a top-level store confirmed.";
     CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";
     QUEUED "queued_events" ["store"] "Events that wait for a store.";
@@ -103,4 +103,9 @@ families! {
     REFUSED "refused_connections_total" ["source"] "Connections that were turned away.";
     DAMAGE "damaged_state_total" [] "Damaged parts found in the data directory.";
     PLUGIN "plugin_events_total" ["plugin", "name"] "What plugins count themselves.";
+}
+
+/// Events that are to be accounted for, and that no source read in this run.
+pub fn added() -> u64 {
+    ADDED.total() + INHERITED.total()
 }

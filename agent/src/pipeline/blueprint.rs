@@ -63,9 +63,12 @@ impl Blueprint {
                 && trees.iter().all(|(name, tree)| tree.has_place_for(category) || !table.sends(category, name))
         });
         let source = |name: &str, signature: String, prepared: source::Prepared, shared, interceptors, rate_limit| {
+            let chain = |_| Chain::new(name, interceptors, plugin_cache).map(Into::into);
             let processor = Processor {
                 shared,
-                chain: Chain::new(name, interceptors, plugin_cache)?,
+                chains: (0..if name == central::NAME { *central::COPIES } else { 1 })
+                    .map(chain)
+                    .collect::<Result<_>>()?,
                 rate_limit,
                 codec,
                 deliverable: deliverable.clone(),

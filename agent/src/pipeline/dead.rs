@@ -130,7 +130,7 @@ fn reenter((batch, stage, reason): (Batch, Stage, String), intakes: &BTreeMap<St
         return Frame::pack(vec![batch], Codec::default());
     };
     match intakes.get(source) {
-        Some(intake) => intake.process(vec![batch], |chain| chain.place_of(*index, name, *before)),
+        Some(intake) => intake.process(vec![batch], 0, |chain| chain.place_of(*index, name, *before)),
         None => {
             tracing::warn!(
                 "no source is named {source:?} any more; give that `name` to the one whose interceptors should run"

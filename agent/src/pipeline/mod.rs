@@ -100,7 +100,6 @@ impl Pipeline {
             certificate_expires: None,
             _categories: categories,
         };
-        metrics::INHERITED.with(&[]).set(pipeline.undelivered());
         pipeline.apply(blueprint).await?;
         Ok(pipeline)
     }

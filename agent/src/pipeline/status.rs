@@ -146,7 +146,7 @@ impl Pipeline {
             certificate_expires: self.certificate_expires,
             events: Balance {
                 read: metrics::READ.total(),
-                added: metrics::ADDED.total() + metrics::INHERITED.total(),
+                added: metrics::added(),
                 delivered: metrics::DELIVERED.total(),
                 filtered: metrics::FILTERED.total(),
                 queued: stores.iter().map(|store| store.queued).sum(),

@@ -92,6 +92,8 @@ impl Router {
             if !self.bookmarks.contains_key(&leg.id) {
                 let bookmark =
                     Bookmark::open(&self.dir.join(format!("{:016x}.position", leg.id)), leg.from, &self.spool)?;
+                let backlog = bookmark.backlog(leg.until.unwrap_or(self.spool.head()));
+                metrics::INHERITED.with(&[]).add(backlog);
                 self.bookmarks.insert(leg.id, Arc::new(bookmark));
             }
         }
@@ -109,11 +111,14 @@ impl Router {
         let path = self.dir.join("plan");
         self.in_doubt = true;
         disk::save_twice(&path, &disk::encode(&plan)).with_context(|| format!("cannot write {}", path.display()))?;
-        (self.plan, self.in_doubt) = (plan, false);
+        let old = std::mem::replace(&mut self.plan, plan);
+        self.in_doubt = false;
         self.open_bookmarks()?;
-        let legs = &self.plan.legs;
-        let ended = self.bookmarks.extract_if(.., |id, _| legs.iter().all(|leg| leg.id != *id));
-        ended.for_each(|(_, bookmark)| bookmark.remove());
+        for ended in old.legs.iter().filter(|ended| self.plan.legs.iter().all(|leg| leg.id != ended.id)) {
+            let Some(bookmark) = self.bookmarks.remove(&ended.id) else { continue };
+            metrics::INHERITED.with(&[]).subtract(bookmark.backlog(ended.until.unwrap_or(self.spool.head())));
+            bookmark.remove();
+        }
         Ok(())
     }
 

@@ -16,6 +16,11 @@ fn nothing_is_lost_or_repeated() {
 }
 
 #[test]
+fn a_deleted_segment_that_comes_back_repeats_nothing() {
+    play(1997, None).unwrap();
+}
+
+#[test]
 fn a_missing_sync_or_an_early_acknowledgement_is_noticed() {
     let faults = [
         Delay("agent/*.segment"),
@@ -38,7 +43,7 @@ fn a_missing_sync_or_an_early_acknowledgement_is_noticed() {
         Skip("*/out"),
     ];
     let unnoticed = faults.iter().filter(|fault| {
-        let seed = (0..1000).find(|seed| play(*seed, Some(**fault)).is_err());
+        let seed = (0..200).find(|seed| play(*seed, Some(**fault)).is_err() && play(*seed, None).is_ok());
         eprintln!("{fault:?} fails at seed {seed:?}");
         seed.is_none()
     });

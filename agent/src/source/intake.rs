@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::time::{Instant, sleep_until};
 
 use super::rate::{Pacer, Rate};
@@ -17,7 +17,8 @@ pub type Deliverable = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
 /// The part of a source's settings that a reload changes while the source runs on.
 pub struct Processor {
     pub shared: Shared,
-    pub chain: Chain,
+    /// Copies of one chain, which can run side by side.
+    pub chains: Vec<Mutex<Chain>>,
     pub rate_limit: Option<Rate>,
     pub codec: Codec,
     pub deliverable: Deliverable,
@@ -37,7 +38,7 @@ struct Core {
     name: String,
     spool: Spool,
     dead: Spool,
-    processor: Mutex<Processor>,
+    processor: RwLock<Processor>,
     gate: Mutex<Gate>,
     events: Metric,
     bytes: Metric,
@@ -50,11 +51,11 @@ pub struct Intake(Arc<Core>);
 
 impl Gate {
     fn new(processor: &Processor) -> Gate {
-        let Processor { shared, chain, rate_limit, deliverable, .. } = processor;
+        let Processor { shared, chains, rate_limit, deliverable, .. } = processor;
         Gate {
             shared: shared.clone(),
             deliverable: deliverable.clone(),
-            interceptors: chain.names.clone(),
+            interceptors: chains[0].lock().names.clone(),
             pacer: Pacer::new(*rate_limit),
             offends: false,
         }
@@ -69,7 +70,7 @@ impl Intake {
             name: name.to_owned(),
             spool,
             dead,
-            processor: Mutex::new(processor),
+            processor: RwLock::new(processor),
             gate,
             events,
             bytes,
@@ -79,7 +80,7 @@ impl Intake {
 
     pub fn reconfigure(&self, processor: Processor) {
         *self.0.gate.lock() = Gate::new(&processor);
-        *self.0.processor.lock() = processor;
+        *self.0.processor.write() = processor;
     }
 
     pub fn name(&self) -> &str {
@@ -164,11 +165,12 @@ impl Intake {
 
     /// The frames that the batches become, from the interceptor that `first` picks. Dead letters go
     /// into the same commit as the rest, so that a crash neither loses nor repeats them.
-    pub fn process(&self, batches: Vec<Batch>, first: impl FnOnce(&Chain) -> usize) -> Vec<Frame> {
+    pub fn process(&self, batches: Vec<Batch>, copy: usize, first: impl FnOnce(&Chain) -> usize) -> Vec<Frame> {
         let (result, codec) = {
-            let (mut processor, _busy) = (self.0.processor.lock(), crate::observe::busy("running interceptors"));
-            let first = first(&processor.chain);
-            (processor.chain.run(batches, first), processor.codec)
+            let processor = self.0.processor.read();
+            let (mut chain, _busy) = (processor.chains[copy].lock(), crate::observe::busy("running interceptors"));
+            let first = first(&chain);
+            (chain.run(batches, first), processor.codec)
         };
         self.0.gate.lock().pacer.rest(result.rest);
         let mut frames = Frame::pack(result.passed, codec);
@@ -182,7 +184,7 @@ impl Intake {
             .iter()
             .fold((0, 0), |(events, bytes), batch| (events + batch.len(), bytes + batch.bodies.data().len()));
         self.count(events as u64, bytes as u64);
-        let frames = self.process(batches, |_| 0);
+        let frames = self.process(batches, 0, |_| 0);
         if events > 0 {
             let offends = self.offends(&frames);
             self.0.gate.lock().offends = offends;

@@ -32,8 +32,11 @@ pub fn recover(dir: &Path) -> Result<State> {
     let mut segments = Vec::new();
     for entry in dir.read_dir()? {
         let entry = entry?;
-        if let Some(first_seq) = segment::first_seq(&entry.path()) {
-            segments.push(Segment { first_seq, size: entry.metadata()?.len() });
+        match segment::first_seq(&entry.path()) {
+            // A power cut has undone its deletion. Without its successor, a torn end would pass for frames.
+            Some(first_seq) if first_seq < snapshot.floor_seq => std::fs::remove_file(entry.path())?,
+            Some(first_seq) => segments.push(Segment { first_seq, size: entry.metadata()?.len() }),
+            None => {}
         }
     }
     segments.sort_by_key(|segment| segment.first_seq);

@@ -49,7 +49,8 @@ pub enum Compression {
 impl Settings {
     pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
         let url = Url::parse(&self.url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let mut url = url.context("`url` is an address such as \"http://127.0.0.1:4318/v1/logs\"")?;
+        let mut url =
+            url.context("`url` is an address such as \"http://127.0.0.1:4318/v1/logs\"; gRPC is not spoken")?;
         if url.path() == "/" {
             url.set_path(otlp::PATH);
         }
@@ -96,7 +97,7 @@ impl Courier for Exporter {
         let sent = self.client.post(self.url.clone()).headers(self.headers.clone()).body(body).send().await;
         let response = sent.map_err(|error| {
             metrics::MAYBE_REPEATED.with(&[]).add(if error.is_connect() { 0 } else { events.len() as u64 });
-            anyhow!(error.without_url())
+            anyhow!("cannot send: {}", crate::wire::outside::cause(error.without_url()))
         })?;
         let (status, wait) = (response.status(), retry_after(response.headers()));
         let body = start_of(response).await;

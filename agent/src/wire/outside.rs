@@ -70,3 +70,9 @@ pub fn shown_url(url: &str) -> String {
     let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
     format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or_default())
 }
+
+/// Why an HTTP request failed, without its address.
+pub fn cause(error: impl Into<anyhow::Error>) -> String {
+    let cause = error.into().root_cause().to_string();
+    if cause.contains("InvalidContentType") { "it does not speak TLS; use http://".into() } else { cause }
+}

@@ -7,6 +7,12 @@ use std::net::Ipv6Addr;
 /// covers a virtual host in front of the client, and a list of forwarded addresses.
 pub fn mask_client(line: &[u8], out: &mut Vec<u8>) {
     const MOST_FIELDS: usize = 16;
+    // Nearly every line begins so, and one pass does for it.
+    if let Some((kept, end)) = v4(line).filter(|(_, end)| line[*end..].starts_with(b" - ")) {
+        out.extend_from_slice(&line[..kept]);
+        out.push(b'0');
+        return out.extend_from_slice(&line[end..]);
+    }
     let mut rest = line;
     for _ in 0..MOST_FIELDS {
         let field = &rest[..rest.iter().position(|byte| matches!(byte, b' ' | b'\t' | b',')).unwrap_or(rest.len())];
@@ -25,16 +31,22 @@ pub fn mask_client(line: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(rest);
 }
 
+/// Where the last octet of the address that `text` begins with starts, and where it ends.
+fn v4(text: &[u8]) -> Option<(usize, usize)> {
+    let (mut dots, mut last, mut end) = (0, 0, 0);
+    for byte in text.iter().take_while(|byte| matches!(byte, b'0'..=b'9' | b'.')) {
+        let is_dot = *byte == b'.';
+        (dots, last, end) = (dots + usize::from(is_dot), if is_dot { end + 1 } else { last }, end + 1);
+    }
+    (dots == 3 && (1..=3).contains(&(end - last))).then_some((last, end))
+}
+
 fn mask_v4(field: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let (address, port) =
-        field.split_at(field.iter().position(|byte| !matches!(byte, b'0'..=b'9' | b'.')).unwrap_or(field.len()));
-    let mut octets = address.split(|byte| *byte == b'.');
-    let last = octets.nth(3).filter(|last| (1..=3).contains(&last.len()))?;
-    (octets.next().is_none() && matches!(port, [] | [b':', ..])).then(|| {
-        out.extend_from_slice(&address[..address.len() - last.len()]);
-        out.push(b'0');
-        out.extend_from_slice(port);
-    })
+    let (kept, end) = v4(field).filter(|(_, end)| matches!(field[*end..], [] | [b':', ..]))?;
+    out.extend_from_slice(&field[..kept]);
+    out.push(b'0');
+    out.extend_from_slice(&field[end..]);
+    Some(())
 }
 
 fn mask_v6(field: &[u8], out: &mut Vec<u8>) -> Option<()> {

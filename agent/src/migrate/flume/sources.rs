@@ -22,7 +22,7 @@ pub fn translate(keys: &mut Keys, wiring: &mut Wiring) -> Vec<Part> {
         "syslogudp" => vec![syslog(keys, "udp")],
         "scribe" => {
             chain.push(Part::new("set").with("headers", table([("category", "{category}")])));
-            vec![Part::new("scribe").with("listen", listen(keys, "host"))]
+            vec![Part::messages("scribe").with("listen", listen(keys, "host"))]
         }
         "kafka" => Vec::from_iter(kafka(keys, &mut chain)),
         _ => {
@@ -48,7 +48,10 @@ pub fn translate(keys: &mut Keys, wiring: &mut Wiring) -> Vec<Part> {
 }
 
 fn listen(keys: &mut Keys, host: &str) -> String {
-    address(&keys.take(host).unwrap_or("0.0.0.0".into()), &keys.require("port").unwrap_or("0".into()))
+    let is_port = |text: &&str| text.contains("${") || text.parse::<u16>().is_ok();
+    let port =
+        keys.require("port").and(keys.parsed("port", "a port", |text| Some(text).filter(is_port).map(String::from)));
+    address(&keys.take(host).unwrap_or("0.0.0.0".into()), &port.unwrap_or("0".into()))
 }
 
 fn encoding(keys: &mut Keys, key: &str) -> Option<String> {
@@ -86,6 +89,9 @@ fn taildir(keys: &mut Keys, chain: &mut Vec<Part>) -> Vec<Part> {
         let (name, exact) = glob(name);
         if !exact {
             keys.remark(Verdict::Unsupported, &key, format_args!("no glob means just this; {name} may match more"));
+        }
+        if name.starts_with(['*', '?']) {
+            keys.remark(Verdict::Note, &key, "names that begin with a dot need a glob that does");
         }
         let (headers, path) = (table(keys.split_off(&format!("headers.{group}.")).take_all()), format!("{dir}{name}"));
         match groups.iter_mut().find(|(other, _)| *other == headers) {
@@ -159,7 +165,7 @@ fn avro(keys: &mut Keys) -> Part {
     if keys.flag("ipFilter") == Some(true) {
         keys.remark(Verdict::Unsupported, "ipFilter", "use a firewall, or client certificates");
     }
-    let source = super::sinks::link(Part::new("avro").with("listen", listen(keys, "bind")), keys);
+    let source = super::sinks::link(Part::messages("avro").with("listen", listen(keys, "bind")), keys);
     let has_tls = source.get("tls").is_some();
     source.maybe("verify_clients", has_tls.then_some(false))
 }

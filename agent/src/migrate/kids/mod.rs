@@ -5,7 +5,7 @@ mod syntax;
 use anyhow::{Result, ensure};
 
 use super::draft::{Part, address, amount, bytes, literal, positive, seconds};
-use super::{Draft, Keys, Remarks, Verdict};
+use super::{Draft, Keys, Remarks, SECONDARY, Verdict};
 use syntax::Block;
 
 const TIMES: [(&str, i64); 4] = [("s|sec", 1), ("m|min", 60), ("h|hour", 3600), ("d|day", 86_400)];
@@ -43,7 +43,8 @@ pub fn translate(text: &str, remarks: &Remarks) -> Result<Draft> {
         places.push("127.0.0.1:3388".into());
     }
     for place in places {
-        let source = Part::new("redis").with("listen", place).with("subscribe", true).flag("ignore_case", ignore_case);
+        let source =
+            Part::messages("redis").with("listen", place).with("subscribe", true).flag("ignore_case", ignore_case);
         let source = options.iter().fold(source, |source, (key, value)| source.maybe(key, value.clone()));
         draft.sources.push(("Where Kids listened. As there, any client may subscribe".into(), source));
     }
@@ -111,7 +112,8 @@ fn group(kind: &str, children: Vec<Part>) -> Option<Part> {
 fn buffer(blocks: &mut [Block], nested: bool, ignore_case: bool) -> Option<Part> {
     let has_role = |block: &Block, role| block.head.get(2).is_some_and(|word| word == role);
     for secondary in blocks.iter_mut().filter(|block| has_role(block, "secondary")) {
-        secondary.keys.dismiss("*", "the spool is the secondary; let Kids drain its own first");
+        secondary.keys.remark(Verdict::Note, "size", SECONDARY);
+        secondary.keys.dismiss("*", "the spool is the secondary");
     }
     let primary = store(blocks.iter_mut().find(|block| has_role(block, "primary"))?, false, ignore_case);
     if !nested {

@@ -54,7 +54,7 @@ fn block<'a, 'r>(
             (Some((word, at)), _) if word != "}" && (words.is_empty() || at == line) => {
                 (line, ()) = (at, words.push(word))
             }
-            _ => bail!("line {line}: this statement does not end; add a ;"),
+            _ => bail!("line {line}: this statement does not end; add a ;, or is the file not Kids'?"),
         }
     }
 }

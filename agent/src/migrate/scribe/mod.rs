@@ -14,10 +14,14 @@ pub fn translate(text: &str, remarks: &Remarks) -> Result<Draft> {
     let (mut root, mut draft) = (syntax::parse(text, remarks)?, Draft::default());
     root.pass_down();
     let port = root.number("port").filter(positive).unwrap_or_else(|| {
-        root.keys.remark(Verdict::Note, "port", "it was given with -p; 1463 is assumed");
+        root.keys.remark(
+            Verdict::Note,
+            "port",
+            "it is missing; 1463 is assumed, so correct `listen` if -p gave another",
+        );
         1463
     });
-    let source = Part::new("scribe")
+    let source = Part::messages("scribe")
         .with("listen", format!("0.0.0.0:{port}"))
         .maybe("rate_limit", root.number("max_msg_per_second").filter(positive))
         .maybe("max_connections", root.number("max_conn").filter(positive));

@@ -1,6 +1,7 @@
 //! Scribe's stores.
 
 use super::syntax::Block;
+use crate::migrate::SECONDARY;
 use crate::migrate::Verdict;
 use crate::migrate::draft::{Part, amount, bytes, literal, millis, positive, seconds};
 
@@ -156,7 +157,10 @@ fn buffer(block: &mut Block, context: &Context) -> Option<Part> {
     if let (Some(false), true, Some(secondary)) = (block.keys.flag("replay_buffer"), is_file, &mut secondary) {
         return Some(Part::new("failover").with("stores", vec![primary, translate(secondary, context)]));
     }
-    secondary.iter_mut().for_each(|it| it.dismiss_all("the spool is the secondary; let Scribe drain its own first"));
+    if let Some(secondary) = &mut secondary {
+        secondary.keys.remark(Verdict::Note, "size", SECONDARY);
+        secondary.dismiss_all("the spool is the secondary");
+    }
     Some(if context.nested { Part::new("buffer").with("store", primary) } else { primary })
 }
 

@@ -27,7 +27,7 @@ fn block<'a, 'r>(
     while let Some((text, line)) = lines.next() {
         if text.starts_with("</") {
             ensure!(depth > 0, "line {line}: {text} closes nothing, so Scribe read no further; remove it");
-            break;
+            return Ok(own);
         } else if let Some((name, _)) = text.strip_prefix('<').and_then(|rest| rest.split_once('>')) {
             own.blocks.push(block(&format!("<{}>", name.trim()), line, lines, remarks, depth + 1)?);
         } else if let Some((key, value)) = text.split_once('=') {
@@ -35,6 +35,14 @@ fn block<'a, 'r>(
         } else {
             remarks.add(Verdict::NotNeeded, line, text, "Scribe skips a line that has no =");
         }
+    }
+    if depth > 0 {
+        remarks.add(
+            Verdict::Note,
+            line,
+            name,
+            "it is not closed, or a block in it is not, so it runs to the file's end",
+        );
     }
     Ok(own)
 }

@@ -3,7 +3,8 @@
 pub mod hosts;
 mod session;
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -23,6 +24,8 @@ use hosts::Hosts;
 pub const NAME: &str = "central";
 /// What all agents together may have granted and not yet synced.
 const BUDGET: usize = 32 << 20;
+/// How many copies of the interceptors there are. A session keeps to one.
+pub static COPIES: LazyLock<usize> = LazyLock::new(crate::process::cores);
 
 /// Makes this process a collector.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -64,8 +67,9 @@ struct Collector {
     crew: Crew,
     inlet: Mutex<Inlet>,
     budget: Arc<Semaphore>,
-    /// One session at a time runs the interceptors, and the others wait without a thread.
-    interceptors: tokio::sync::Mutex<()>,
+    /// One session at a time runs each copy of the interceptors, and the others wait without a thread.
+    turns: Vec<tokio::sync::Mutex<()>>,
+    sessions: AtomicUsize,
     deny: Vec<String>,
     hosts: Arc<Hosts>,
 }
@@ -89,7 +93,8 @@ impl Settings {
                 intake: post.intake,
                 crew: post.crew.clone(),
                 budget: Arc::new(Semaphore::new(BUDGET)),
-                interceptors: tokio::sync::Mutex::new(()),
+                turns: (0..*COPIES).map(|_| Default::default()).collect(),
+                sessions: AtomicUsize::new(0),
                 deny,
                 hosts: post.hosts,
             });

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -45,6 +46,8 @@ struct Session {
     agent: Option<Arc<str>>,
     /// It is a collector itself, so it is believed about where its frames came from.
     relays: bool,
+    /// Of the interceptors.
+    copy: usize,
     asked: VecDeque<usize>,
     acquiring: Option<BoxFuture<'static, OwnedSemaphorePermit>>,
     granted: VecDeque<(usize, OwnedSemaphorePermit)>,
@@ -79,6 +82,7 @@ pub async fn serve(collector: Arc<Collector>, connection: Connection) -> Result<
     let mut session = Session {
         relays: identity.as_ref().is_some_and(|identity| identity.is_collector),
         agent: identity.map(|identity| identity.name),
+        copy: collector.sessions.fetch_add(1, Relaxed) % collector.turns.len(),
         collector,
         link,
         visit,
@@ -182,8 +186,14 @@ impl Session {
                 let frame = Frame::parse(frame, relayed.or_else(|| self.agent.clone()))?;
                 ensure!(!frame.is_dead(), "it sent dead letters");
                 self.visit.received(frame.events());
-                let admission =
-                    admit(self.collector.clone(), self.agent.clone(), self.visit.standing(), envelope, frame);
+                let admission = admit(
+                    self.collector.clone(),
+                    self.copy,
+                    self.agent.clone(),
+                    self.visit.standing(),
+                    envelope,
+                    frame,
+                );
                 self.admitting = Some((admission.boxed(), credit));
             }
             FromSender::Report(report) => {
@@ -225,6 +235,7 @@ impl Session {
 /// Puts a frame into the spool, unless it is there already. Only its last step changes anything.
 async fn admit(
     collector: Arc<Collector>,
+    copy: usize,
     agent: Option<Arc<str>>,
     standing: super::hosts::Standing,
     envelope: Envelope,
@@ -245,10 +256,11 @@ async fn admit(
     let (events, size) = (frame.events(), frame.payload_size() as u64);
     let mut frames = vec![frame];
     if intake.intercepts() && !is_repeat(&collector.inlet.lock())? {
-        let _turn = collector.interceptors.lock().await;
+        let _turn = collector.turns[copy].lock().await;
         intake.rested().await;
         let (intake, frame) = (intake.clone(), frames.remove(0));
-        frames = crate::process::blocking(move || frame.unpack().map(|batches| intake.process(batches, |_| 0))).await?;
+        frames = crate::process::blocking(move || frame.unpack().map(|batches| intake.process(batches, copy, |_| 0)))
+            .await?;
     }
     if intake.offends(&frames) {
         let reason =

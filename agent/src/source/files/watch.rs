@@ -55,7 +55,7 @@ impl Inbox {
         // The kernel merges a run of equal events while nobody reads them, and that spares a
         // wake-up for each line of a busy file.
         if repeated && alone {
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(Duration::from_millis(40));
         }
     }
 }

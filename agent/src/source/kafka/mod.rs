@@ -16,8 +16,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::funnel::Funnel;
-use super::taildir::StartAt;
-use super::{Prepared, Progress, Site};
+use super::{Prepared, Progress, Site, StartAt};
 use crate::observe::Problem;
 use crate::process::Backoff;
 use crate::settings::{Address, List};
@@ -147,8 +146,7 @@ impl Member {
     async fn find_leaders(&mut self) -> Result<bool> {
         let mut same = true;
         for (topic, leaders) in self.client.leaders(self.settings.topics.iter(), false).await? {
-            let leaders =
-                leaders.map_err(|error: ResponseError| anyhow::anyhow!("Kafka says {error} for the topic {topic}"))?;
+            let leaders = leaders.with_context(|| format!("Kafka refuses the topic {topic}"))?;
             let count = leaders.len();
             same &= self.fetcher.leaders.insert(topic, leaders).is_some_and(|old| old.len() == count);
         }
@@ -163,22 +161,25 @@ impl Member {
         }));
         let mut offsets = self.group.join(&mut self.client, &topics).await.context("cannot join the group")?;
         let everyones = self.group.offsets(&mut self.client, topics).await?;
-        let mut own = Offsets::new();
-        for (topic, partitions) in &offsets {
-            // A partition that is added while the group reads its topic is read whole.
-            let is_new = everyones.get(topic).is_none_or(|all| all.values().all(|offset| *offset < 0));
-            let from = if is_new && self.settings.start_at == StartAt::End { fetch::LATEST } else { fetch::EARLIEST };
+        let mut starts = Offsets::new();
+        for (topic, partitions) in &everyones {
+            // Whoever finds a topic new to the group marks the end of all its partitions. So one
+            // with no offset beside others that have one was added later, and is read whole.
+            let at_end = self.settings.start_at == StartAt::End && partitions.values().all(|offset| *offset < 0);
+            let from = if at_end { fetch::LATEST } else { fetch::EARLIEST };
             for (partition, committed) in partitions {
+                let own = offsets.get_mut(topic).and_then(|own| own.get_mut(partition));
                 let start = match self.uncommitted.get(topic).and_then(|offsets| offsets.get(partition)) {
+                    _ if own.is_none() && !at_end => continue,
                     Some(synced) if synced > committed => *synced,
-                    _ if *committed >= 0 => continue,
+                    _ if *committed >= 0 => *committed,
                     _ => self.fetcher.end(&mut self.client, topic, *partition, from).await?,
                 };
-                own.entry(topic.clone()).or_default().insert(*partition, start);
+                own.into_iter().for_each(|own| *own = start);
+                starts.entry(topic.clone()).or_default().insert(*partition, start);
             }
         }
-        merge(&mut offsets, &own);
-        self.uncommitted = own;
+        self.uncommitted = starts;
         Ok(offsets)
     }
 

@@ -94,7 +94,8 @@ impl Dialect for Scribe {
         const ALIVE: i32 = 2;
         const WARNING: i32 = 5;
         scribe::frame(input)?.then(|message| {
-            let call = Message::parse(message).context("it sent something other than Thrift's binary protocol")?;
+            let call = Message::parse(message)
+                .context("it sent something other than Thrift's binary protocol in its framed transport")?;
             let (counters, details);
             let result = match call.name {
                 b"Log" => Value::I32(self.log(&call, turn)?),

@@ -25,7 +25,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::lines::{Charset, Container, Joiner, Multiline, Splitter};
-use super::{Prepared, Site};
+use super::{Prepared, Site, StartAt};
 use crate::settings::{List, Period, Size};
 pub use glob::Globs;
 pub use report::FileState;
@@ -56,14 +56,6 @@ pub struct Settings {
     pub poll_interval: Option<Period>,
     /// How much of deleted files is held open to be finished; 10 GiB by default.
     pub max_pinned: Option<Size>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, serde::Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum StartAt {
-    #[default]
-    Beginning,
-    End,
 }
 
 impl Settings {

@@ -31,7 +31,10 @@ fn split_url<'a>(path: &'a crate::template::Template, schemes: &[&str], example:
     let (authority, path) = parts.with_context(|| format!("`path` is an address such as {example:?}"))?;
     ensure!(!authority.contains('@'), "`path` cannot hold a user or a key; those have keys of their own");
     ensure!(!authority.contains(['{', '%']), "fields can stand only after {scheme}://{authority}/");
-    ensure!(path.split('/').all(|name| !["", ".", ".."].contains(&name)), "`path` has an empty name, a . or a ..");
+    ensure!(
+        path.split('/').all(|name| !["", ".", ".."].contains(&name)),
+        "`path` has an empty name, a . or a ..; end it with a file's name, as in {example:?}"
+    );
     Ok((authority, path))
 }
 
@@ -85,14 +88,19 @@ pub fn inherit(data_dir: &Path, stores: &[Settings]) -> Result<Vec<Problem>> {
     let wanted = Vec::from_iter(stores.iter().flat_map(below));
     // A store that ran beside the old one has had the same events, or was not meant to.
     let new = Vec::from_iter(wanted.iter().filter(|name| !home.join(name).exists()));
-    for dir in children(&home)? {
-        let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if wanted.contains(&name) {
-            continue;
-        }
-        let shares = |other: &str, part| other.split('-').nth(part) == name.split('-').nth(part);
-        let heir = [2, 1].into_iter().find_map(|part| new.iter().find(|other| shares(other, 0) && shares(other, part)));
-        let heir = heir.map(|heir| home.join(heir));
+    let names = children(&home)?.into_iter().filter_map(|dir| dir.file_name()?.to_str().map(String::from));
+    let gone = Vec::from_iter(names.filter(|name| !wanted.contains(name)));
+    for name in &gone {
+        let dir = home.join(name);
+        // By the place, or else by the categories, and only if there is no other pair to confuse.
+        let heir = [2, 1].into_iter().find_map(|part| {
+            let is_alike =
+                |other: &&String| [0, part].iter().all(|at| other.split('-').nth(*at) == name.split('-').nth(*at));
+            match (&Vec::from_iter(new.iter().copied().filter(is_alike))[..], gone.iter().filter(is_alike).count()) {
+                ([heir], 1) => Some(home.join(heir)),
+                _ => None,
+            }
+        });
         let roots = Vec::from_iter(children(&dir)?.into_iter().filter(|root| !files_under(root).is_empty()));
         if heir.is_none() && !roots.is_empty() {
             let problem = Problem::new("uploads");

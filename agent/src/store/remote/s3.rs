@@ -67,7 +67,7 @@ impl Settings {
             let url = reqwest::Url::parse(endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
             ensure!(
                 url.is_some_and(|url| url.password().is_none()),
-                "`endpoint` is such as \"https://s3.example:9000\""
+                "`endpoint` needs a scheme and no password, as in \"https://s3.example:9000\""
             );
             builder = builder.with_endpoint(endpoint);
         }
@@ -108,7 +108,7 @@ fn explain(error: object_store::Error) -> anyhow::Error {
     let tag = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     match tag("Code") {
         Some(code) => anyhow!("S3 answers {code}: {}", tag("Message").unwrap_or_default()),
-        None => anyhow!("cannot reach S3: {}", anyhow::Error::from(error).root_cause()),
+        None => anyhow!("cannot reach S3: {}", crate::wire::outside::cause(error)),
     }
 }
 

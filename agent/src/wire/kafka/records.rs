@@ -104,10 +104,14 @@ fn compress(compression: Compression, records: &[u8], out: &mut Vec<u8>) -> Resu
         }
         Compression::Snappy => out.extend(snap::raw::Encoder::new().compress_vec(records)?),
         Compression::Lz4 => {
-            let form = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max256KB);
-            let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(form, out);
+            // Kafka's Java reader takes no linked blocks.
+            let mut encoder = (lz4::EncoderBuilder::new().block_size(lz4::BlockSize::Max256KB))
+                .block_mode(lz4::BlockMode::Independent)
+                .block_checksum(lz4::liblz4::BlockChecksum::NoBlockChecksum)
+                .checksum(lz4::ContentChecksum::NoChecksum)
+                .build(out)?;
             encoder.write_all(records)?;
-            encoder.finish()?;
+            encoder.finish().1?;
         }
         Compression::Zstd => out.extend(zstd::bulk::compress(records, 1)?),
     }
@@ -119,7 +123,7 @@ fn decompress(codec: i16, packed: &[u8]) -> Result<Cow<'_, [u8]>> {
         0 => return Ok(packed.into()),
         1 => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
         2 => return unsnap(packed).map(Cow::Owned),
-        3 => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
+        3 => Box::new(lz4::Decoder::new(packed)?),
         4 => Box::new(zstd::Decoder::with_buffer(packed)?),
         _ => bail!("its compression is unknown"),
     };

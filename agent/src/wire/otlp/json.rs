@@ -60,6 +60,8 @@ pub fn to_protobuf(json: &[u8]) -> Result<Vec<u8>> {
 fn message(object: &RawValue, specs: &[Spec], depth: usize, out: &mut Vec<u8>) -> Result<()> {
     ensure!(depth <= 3 * super::MAX_DEPTH, "its values nest too deeply");
     let fields: BTreeMap<String, Option<&RawValue>> = serde_json::from_str(object.get())?;
+    // The specification has unknown fields skipped, but a positive reply to these would be a silent loss.
+    ensure!(depth > 0 || fields.is_empty() || fields.contains_key("resourceLogs"), "it has no `resourceLogs`");
     for (name, number, kind) in specs {
         let Some(Some(value)) = fields.get(*name) else { continue };
         let items = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![*value] };

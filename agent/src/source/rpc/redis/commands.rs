@@ -204,11 +204,7 @@ impl Client {
                 format!("message_in_traffic:{}", metrics::READ_BYTES.total()),
                 format!("message_out:{}", metrics::PUBLISHED.total()),
                 format!("message_store:{stored}"),
-                format!(
-                    "message_buffer:{}",
-                    (taken + metrics::ADDED.total() + metrics::INHERITED.total())
-                        .saturating_sub(stored + dropped + set_aside)
-                ),
+                format!("message_buffer:{}", (taken + metrics::added()).saturating_sub(stored + dropped + set_aside)),
                 format!("message_drop:{dropped}"),
             ]);
         }
