@@ -142,9 +142,12 @@ def agents(run: Run) -> Iterator[str]:
     collector = run.start(command)
     wait_for(lambda: is_listening(run.port), "the collector")
     crowd, lines = fleet.connect(run.tls, run.port, 2000), (b"x" * 199 + b"\n") * 20
-    for agent in crowd * 3:
+    greeted = collector.cpu()
+    for agent in crowd * 12:
         agent.log(b"crowd", lines)
-    wait_for_size(run.dir / "crowd.out", 3 * len(crowd) * len(lines))
+    wait_for_size(run.dir / "crowd.out", 12 * len(crowd) * len(lines))
+    each = (collector.cpu() - greeted) / (12 * len(crowd))
+    yield f"{greeted / len(crowd) * 1e3:.1f} ms of CPU a connection, {each * 1e6:.0f} µs a frame of 20 lines"
     began = time.monotonic()
     status = json.loads(
         subprocess.run([BINARY, "status", "--hosts", "--json", *command[1:]], capture_output=True, check=True).stdout
