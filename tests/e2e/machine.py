@@ -25,12 +25,18 @@ class Disk:
     """A file system at `disk`, in an image of its own."""
 
     def __init__(self, rig, kind="ext4", mebibytes=512):
-        self.path, self.image = rig.dir / "disk", rig.dir / "disk.img"
+        self.path, self.image, self.kind = rig.dir / "disk", rig.dir / "disk.img", kind
         self.path.mkdir()
         sh("truncate", "--size", f"{mebibytes}M", self.image)
         sh(f"mkfs.{kind}", "-q", self.image)
-        sh("mount", "-o", "loop", self.image, self.path)
+        self.mount()
         rig.closers.append(self)
+
+    def mount(self):
+        """Through a new device, since a mount namespace that was made meanwhile keeps the old one."""
+        device = subprocess.check_output(["losetup", "--find", "--show", self.image], text=True).strip()
+        sh("mount", *["-o", "nouuid"] * (self.kind == "xfs"), device, self.path)
+        sh("losetup", "--detach", device)
 
     def fail(self):
         """Forgets all that is not synced, and fails each call from now on."""
@@ -41,7 +47,7 @@ class Disk:
 
     def remount(self):
         sh("umount", self.path)
-        sh("mount", "-o", "loop", self.image, self.path)
+        self.mount()
 
     def fill(self):
         with open(self.path / "filler", "wb", buffering=0) as filler:

@@ -58,6 +58,19 @@ def test_logrotate(rig, glob, state, style):
     agent.expect(numbered(0, 30_200))
 
 
+def test_a_new_directory_is_watched_while_a_file_is_busy(rig):
+    (rig.dir / "logs/a").mkdir(parents=True)
+    # So that the file is written to during a scan.
+    for number in range(3000):
+        (rig.dir / f"logs/a/{number}.log").touch()
+    agent = rig.agent(tail("../logs/*/*.log")).start()
+    writer = rig.writer(rig.dir / "logs/a/busy.log", rate=2000)
+    for name in "bcdef":
+        agent.wait_for_lines(writer.count + 200)
+        (rig.dir / "logs" / name).mkdir()
+    agent.wait_for_lines(writer.count + 200)
+
+
 def test_rapid_renames_with_kills(rig):
     agent, chance = rig.agent().start(), random.Random(4)
     append(rig.input, numbered(0, 50))

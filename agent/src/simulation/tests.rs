@@ -16,8 +16,9 @@ fn nothing_is_lost_or_repeated() {
 }
 
 #[test]
-fn a_deleted_segment_that_comes_back_repeats_nothing() {
-    play(1997, None).unwrap();
+fn rare_stories_end_well() {
+    play(1997, None).expect("a deleted segment comes back, and its successor does not");
+    play(8047, None).expect("a store is reloaded after a failed sync");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
@@ -26,6 +27,8 @@ pub struct News {
 struct Inbox {
     news: Mutex<News>,
     arrived: Notify,
+    /// The watcher's thread takes a command only once it has run out of events, so it must not rest.
+    commanded: AtomicBool,
 }
 
 pub struct Watch {
@@ -54,9 +57,15 @@ impl Inbox {
         self.arrived.notify_one();
         // The kernel merges a run of equal events while nobody reads them, and that spares a
         // wake-up for each line of a busy file.
-        if repeated && alone {
+        if repeated && alone && !self.commanded.load(Relaxed) {
             std::thread::sleep(Duration::from_millis(40));
         }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.inbox.commanded.store(true, Relaxed);
     }
 }
 
@@ -81,6 +90,7 @@ impl Watch {
     /// Watches just these directories. Returns whether any is new: what happened in it between
     /// the listing and now went unnoticed.
     pub fn follow(&mut self, wanted: HashSet<PathBuf>) -> bool {
+        self.inbox.commanded.store(true, Relaxed);
         let identity = |dir: &Path| dir.metadata().ok().map(|found| Inode::from(&found));
         let stale = self.dirs.extract_if(|dir, (known, _)| !wanted.contains(dir) || identity(dir) != Some(*known));
         for (dir, _) in stale {
@@ -94,6 +104,7 @@ impl Watch {
                 added = true;
             }
         }
+        self.inbox.commanded.store(false, Relaxed);
         added
     }
 

@@ -56,6 +56,10 @@ fn check(step: &Step, path: &Path, output: &mut Output) -> io::Result<Option<u64
         return Ok(None);
     }
     let file = output.track(file, found.dev())?;
+    // Pages whose sync failed may have stayed in the cache, looking written. A copy may be closed to us.
+    if let Ok(writable) = File::options().write(true).open(path) {
+        writable.write_all_at(&bytes, step.file.size)?;
+    }
     output.adopt(path, file);
     Ok(Some(found.ino()))
 }
