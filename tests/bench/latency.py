@@ -13,9 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import corpus
 import programs
 from fleet import number
-from harness import Run, free_port, is_listening, size_of, wait_for
+from harness import Run, Table, free_port, is_listening, size_of, wait_for
 
 
 def trickle(run: Run) -> Iterator[str]:
@@ -82,7 +83,9 @@ def distance(run: Run) -> Iterator[str]:
 
 def cores(run: Run) -> Iterator[str]:
     """Four agents flood a collector that runs a plugin. Its threads' CPU shows what runs side by side."""
-    chain = [{"type": "wasm", "plugin": "redact"}]
+    # With all lines stored, the disk would set the pace.
+    chain: list[Table] = [{"type": "wasm", "plugin": "redact"}, programs.ACCESS_LOG]
+    expected = corpus.filtered(run.input.read_bytes())
     programs.compile_plugins(run, "central", chain)
     central = {"listen": run.port, "interceptors": chain}
     collector = run.start(
@@ -97,12 +100,12 @@ def cores(run: Run) -> Iterator[str]:
     time.sleep(6)
     before, began = collector.cpu(), time.monotonic()
     collector.child.send_signal(signal.SIGCONT)
-    wait_for(lambda: sum(size_of(run.dir / "out" / name) for name in "abcd") >= 4 * size_of(run.input), "the output")
+    wait_for(lambda: sum(size_of(run.dir / "out" / name) for name in "abcd") >= 4 * len(expected), "the output")
     used, threads = (collector.cpu() - before) / (time.monotonic() - began), dict[str, int]()
     for task in Path(f"/proc/{collector.child.pid}/task").iterdir():
         name = (task / "comm").read_text().strip()
         threads[name] = threads.get(name, 0) + int((task / "schedstat").read_text().split()[0])
-    assert all((run.dir / "out" / name).read_bytes() == run.input.read_bytes() for name in "abcd"), "order is lost"
+    assert all((run.dir / "out" / name).read_bytes() == expected for name in "abcd"), "order is lost"
     shares = ", ".join(f"{name} {spent / 1e9:.1f} s" for name, spent in threads.items() if spent > 1e8)
     yield f"a collector with a plugin uses {used:.2f} of {os.cpu_count()} cores, in order for each agent: {shares}"
 

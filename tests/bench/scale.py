@@ -99,7 +99,8 @@ def idle(run: Run) -> Iterator[str]:
     agent = run.start(tailing(run, "local", {"interceptors": [ACCESS_LOG]}))
     wait_for_size(run.dir / "local.out", size)
     time.sleep(3)
-    before, seconds = agent.cpu(), 60
+    # Long enough for the slowest routine scan.
+    before, seconds = agent.cpu(), 125
     time.sleep(seconds)
     share, own = (agent.cpu() - before) / seconds, agent.mebibytes("RssAnon")
     yield (

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use notify::event::{EventKindMask, ModifyKind};
@@ -40,7 +40,7 @@ pub struct Watch {
 }
 
 impl Inbox {
-    fn note(&self, event: notify::Result<notify::Event>) {
+    fn note(&self, event: notify::Result<notify::Event>, last: &mut Instant) {
         let mut news = self.news.lock();
         let mut repeated = false;
         match event {
@@ -55,11 +55,13 @@ impl Inbox {
         let alone = news.written.len() == 1;
         drop(news);
         self.arrived.notify_one();
-        // The kernel merges a run of equal events while nobody reads them, and that spares a
-        // wake-up for each line of a busy file.
-        if repeated && alone && !self.commanded.load(Relaxed) {
-            std::thread::sleep(Duration::from_millis(40));
+        // A rest spares a wake-up for each line of a busy file. It comes only with nothing queued:
+        // the kernel merges one file's events, and a gap shows that the thread had run out.
+        let caught_up = alone || last.elapsed() > Duration::from_micros(200);
+        if repeated && caught_up && !self.commanded.load(Relaxed) {
+            std::thread::sleep(Duration::from_millis(30));
         }
+        *last = Instant::now();
     }
 }
 
@@ -111,7 +113,8 @@ impl Watch {
     fn add(&mut self, dir: &Path) -> notify::Result<()> {
         if self.watcher.is_none() {
             let (inbox, config) = (self.inbox.clone(), notify::Config::default().with_event_kinds(EventKindMask::CORE));
-            self.watcher = Some(RecommendedWatcher::new(move |event| inbox.note(event), config)?);
+            let mut last = Instant::now();
+            self.watcher = Some(RecommendedWatcher::new(move |event| inbox.note(event, &mut last), config)?);
         }
         let watched = self.watcher.as_mut().map_or(Ok(()), |watcher| watcher.watch(dir, RecursiveMode::NonRecursive));
         // The scan reports a directory that is gone or closed to us.
