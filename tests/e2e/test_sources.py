@@ -26,7 +26,7 @@ def test_new_files_and_directories_are_picked_up_at_once(rig):
         append(path.with_name("skip.log"), "no\n")
         append(path, numbered(number, number + 1))
         agent.expect(numbered(0, number + 1), timeout=2)
-    assert agent.log().count("matches no file") == 1
+    assert agent.log().count("logs does not exist") == 1
 
 
 @pytest.mark.parametrize("glob", ["in.log", "in.log*"])

@@ -16,7 +16,7 @@ use crate::event::Frame;
 use crate::process::{Crew, blocking};
 use crate::spool::{Position, Spool};
 
-/// How many bytes of frames a store may hold unconfirmed. It fills 80 MB/s at a 50 ms round trip.
+/// How many bytes of frames a store may hold unconfirmed.
 const WINDOW_BYTES: usize = 4 << 20;
 /// After a power cut a lane starts again from up to this long before.
 const SYNC_DELAY: Duration = Duration::from_secs(2);

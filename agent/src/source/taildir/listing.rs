@@ -109,6 +109,8 @@ pub struct Listing {
     pub watched: HashSet<PathBuf>,
     /// Unreadable paths, each with what to tell the operator.
     pub errors: HashMap<PathBuf, String>,
+    /// Some of those may pass with no notification.
+    pub worth_retrying: bool,
     /// The globs that match nothing, with the cause.
     pub idle_globs: Vec<(String, String)>,
     /// One of the matches that are in a format that cannot be read.
@@ -118,6 +120,10 @@ pub struct Listing {
     visited: HashSet<(PathBuf, usize)>,
     /// The deepest thing that the current glob needed and did not find.
     lacking: Option<String>,
+}
+
+pub fn may_pass(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO | libc::ESTALE))
 }
 
 impl Listing {
@@ -206,6 +212,7 @@ impl Listing {
     }
 
     pub fn fail(&mut self, path: &Path, error: &io::Error) {
+        self.worth_retrying |= may_pass(error);
         self.errors.insert(path.to_owned(), unreadable(path, error));
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use tokio::time::{sleep, sleep_until};
 
-use super::listing::Listing;
+use super::listing::{Listing, may_pass};
 use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
 
@@ -36,6 +36,8 @@ struct Runner {
     errors: HashMap<PathBuf, String>,
     claim: report::Claim,
     told_of_archive: bool,
+    /// A read has failed in a way that may pass, so the next scan is not left to the routine.
+    wants_retry: bool,
 }
 
 pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
@@ -56,6 +58,7 @@ pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, 
         errors: HashMap::new(),
         claim: report::Claim(name),
         told_of_archive: false,
+        wants_retry: false,
     };
     let work = async {
         if let Some(path) = import.filter(|_| runner.tailer.first_start) {
@@ -98,6 +101,7 @@ impl Runner {
     fn commit(&mut self, harvest: Harvest) {
         for (path, error) in harvest.faults {
             let cause = unreadable(&path, &error);
+            self.wants_retry |= may_pass(&error);
             self.raise(path.to_path_buf(), &cause);
             self.faults.insert(path.to_path_buf(), cause);
         }
@@ -151,6 +155,7 @@ impl Runner {
         self.problems.extract_if(|key, _| !current.contains_key(key)).for_each(|(_, problem)| problem.clear());
         current.into_iter().for_each(|(key, cause)| self.raise(key, &cause));
         scanned.listing.matched = Vec::new();
+        self.wants_retry |= scanned.listing.worth_retrying;
         (scanned.listing, scanned.look_again)
     }
 
@@ -214,6 +219,9 @@ impl Runner {
                     + polling
                         .or(look_again.then_some(POLL))
                         .map_or(routine, |interval| interval.max(cost * 10).min(routine));
+            }
+            if std::mem::take(&mut self.wants_retry) {
+                must_scan = must_scan.min(may_scan.max(Instant::now() + POLL));
             }
             let alarm = self.tailer.ring_alarms(Instant::now());
             let wants_to_read = self.tailer.has_work();
