@@ -16,6 +16,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("EDGE_AGENT", str(ROOT / "target/release/edge-agent"))
+#: Room for a busy disk, and still less than the routine scan that would make up for a missed notification.
+BEFORE_A_SCAN = 6
 
 
 def wait_for(condition, timeout=30, what=None):
@@ -119,6 +121,9 @@ class Node:
 
     def status(self, *words):
         return json.loads(self.run("status", "--json", *words, check=False).stdout)
+
+    def wait_for_count(self, fate, count, timeout=30):
+        wait_for(lambda: self.status()["events"][fate] == count, timeout, self.log)
 
     def log(self):
         path = self.dir / "log"

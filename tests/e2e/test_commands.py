@@ -39,7 +39,7 @@ def test_once_fails_at_its_deadline_and_the_next_run_delivers(rig):
     collector = rig.collector()
     append(rig.input, numbered(0, 10))
     agent = rig.agent(store=network(collector))
-    result = agent.once("--deadline", "1s", check=False)
+    result = agent.once("--deadline", "3s", check=False)
     assert result.returncode == 1 and "undelivered 10" in result.stdout and "cannot connect" in result.stderr
     collector.start()
     assert "read 0, delivered 10" in agent.once().stdout

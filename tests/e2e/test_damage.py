@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from rig import Node, append, file, network, numbered, tail, wait_for
+from rig import Node, append, file, network, numbered, tail
 
 FORMATS = Path(__file__).parent / "formats"
 HARMS = {
@@ -28,7 +28,7 @@ def test_damage_to_each_state_file(rig, harm):
         agent.start()
         for start in range(stage * 100, stage * 100 + 100, 25):
             append(rig.input, numbered(start, start + 25))
-            wait_for(lambda: agent.status()["events"]["read"] == start % 100 + 25)  # noqa: B023
+            agent.wait_for_count("delivered" if stage < 2 else "queued", start % 100 + 25)
         agent.stop()
         collector.wait_for_lines(100)
         step()

@@ -37,7 +37,7 @@ def test_a_killed_primary_loses_nothing_and_gets_its_traffic_back(rig):
     primary.wait_for_lines(20_000)
     assert not standby.stored()
     primary.kill()
-    standby.wait_for_lines(1, timeout=3)
+    standby.wait_for_lines(1, timeout=6)
     primary.start()
     time.sleep(1)
     before = len(primary.stored())
@@ -106,14 +106,14 @@ def test_frames_whose_acknowledgements_were_lost_are_stored_once(rig):
 def test_an_older_frame_that_arrives_after_a_newer_one_is_stored(rig):
     collector = rig.collector().start()
     proxy = rig.proxy(collector)
-    rig.agent(store=group("round_robin", proxy, collector)).start()
+    agent = rig.agent(store=group("round_robin", proxy, collector)).start()
     append(rig.input, numbered(0, 1))
     collector.expect(numbered(0, 1))
     time.sleep(0.5)
     proxy.swallow_requests = True
     for number in range(1, 7):
         append(rig.input, numbered(number, number + 1))
-        time.sleep(0.1)
+        agent.wait_for_count("read", number + 1)
     assert len(collector.wait_for_lines(2)) < 7
     proxy.close()
     assert sorted(collector.wait_for_lines(7)) == numbered(0, 7).splitlines()

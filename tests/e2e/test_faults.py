@@ -131,7 +131,7 @@ def test_a_cloned_data_directory_hides_nothing_of_its_twin(rig):
     append(rig.input, numbered(0, 100))
     agent, twin = rig.agent(store=network(collector)), rig.agent(store=network(collector), name="twin")
     agent.start()
-    wait_for(lambda: agent.status()["events"]["queued"] == 100)
+    agent.wait_for_count("queued", 100)
     agent.stop()
     for part in ("state", "tls"):
         sh("cp", "-aT", agent.dir / part, twin.dir / part)

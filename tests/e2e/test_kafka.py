@@ -52,12 +52,12 @@ def test_errors_and_an_outage_lose_nothing(rig, kafka):
     agent = rig.agent(store={"type": "kafka", "brokers": kafka.brokers, "topic": "t", "key": "k"}).start()
     fail_next(kafka, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS)
     append(rig.input, numbered(0, 1000))
-    wait_for(lambda: agent.status()["events"]["delivered"] == 1000, what=agent.log)
+    agent.wait_for_count("delivered", 1000)
     kafka.mock("broker_set_down", -1)
     append(rig.input, numbered(1000, 2000))
     wait_for(lambda: agent.status()["problems"], 60, agent.log)
     kafka.mock("broker_set_up", -1)
-    wait_for(lambda: agent.status()["events"]["delivered"] == 2000, 60, agent.log)
+    agent.wait_for_count("delivered", 2000, 60)
     assert consume(kafka, "t") == numbered(0, 2000)
 
 
@@ -103,7 +103,9 @@ def test_keys_have_the_partitions_that_other_clients_give_them(rig, kafka):
 
 def test_two_members_share_a_topic_in_every_compression(rig, kafka):
     kafka.mock("topic_create", b"in", 4, 1)
-    agents = [rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, name=it).start() for it in "ab"]
+    agents = [rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, name=it) for it in "ab"]
+    for agent in agents:
+        agent.start(wait=False)
     for partition, codec in enumerate(["none", "snappy", "lz4", "zstd"]):
         kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
     for agent in agents:
@@ -158,6 +160,6 @@ def test_tls_and_a_password_that_is_refused_at_first(rig):
     agent = rig.agent(store={"type": "kafka", "brokers": f"127.0.0.1:{port}", "topic": "t", **security}).start()
     wait_for(lambda: "denied" in str(agent.status()["problems"]), what=agent.log)
     passwords.append(b"hunter2")
-    wait_for(lambda: agent.status()["events"]["delivered"] == 1, what=agent.log)
+    agent.wait_for_count("delivered", 1)
     kafka.mock("broker_set_host_port", 1, b"127.0.0.1", broker)
     assert consume(kafka, "t") == b"a\n" and "hunter2" not in agent.log()

@@ -107,4 +107,4 @@ def test_only_what_kids_refuses_is_sent_again(rig):
             expected = "".join(map(command, bodies)).encode()
             assert kids.recv(len(expected), socket.MSG_WAITALL) == expected
             kids.sendall(replies)
-        wait_for(lambda: agent.status()["events"]["delivered"] == 3)
+        agent.wait_for_count("delivered", 3)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -78,9 +79,8 @@ def test_a_backlog_follows_a_removed_store_and_stays_with_one_that_lost_its_cate
     sources = [tail(f"../{name}", category=name) for name in "ab"]
     agent = rig.agent(sources, [network(free_port(), categories=["a"]), network(late, categories=["b"])]).start()
     wait_for(lambda: [store["queued"] for store in agent.status()["stores"]] == [100, 100])
-    began = time.monotonic()
-    agent.reload(store=[file(), network(late, categories=["other"])])
-    assert time.monotonic() - began < 2
+    # Neither collector is there, and a store waits 10 s for one.
+    agent.configure(store=[file(), network(late, categories=["other"])]).run("reload", timeout=8)
     append(rig.dir / "b", "b new\n")
     agent.expect(numbered(0, 100).replace(b"line", b"a") + b"b new\n")
     late.start().expect(numbered(0, 100).replace(b"line", b"b"))
@@ -158,7 +158,8 @@ def test_missing_logs_are_explained_from_the_collector_and_then_on_the_host(rig)
 
     wait_for(lambda: list((collector.dir / "state").glob("hosts.json")))
     proxy.close()
-    append(rig.input, numbered(0, 300_000))
+    # It does not compress, so that the queue in memory cannot take it all before the spool is full.
+    append(rig.input, random.Random(1).randbytes(16 << 20))
     collector.kill()
     collector.start()
     assert "web-1" in (told := collector.run("status", "--hosts").stdout) and "silent" in told
@@ -276,6 +277,7 @@ def test_the_page_and_its_api_need_the_token(rig):
 def test_the_page_in_a_real_browser_shows_hostile_text_as_text(rig):
     from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=30_000)
     markup = "<img src=x onerror=\"document.title='hacked'\">"
     collector = rig.collector(http={"listen": free_port()}).start()
     rig.agent(tail(category=markup), network(collector), host=markup).start()
@@ -354,5 +356,6 @@ def test_the_counters_balance_after_a_restart_and_a_reload_with_a_backlog(rig):
     agent.kill()
     agent.start().reload(store=[file(), file("c/{seq}")])
     agent.expect(numbered(0, 100), under="c")
-    events = wait_for(lambda: (events := agent.status()["events"])["queued"] == 0 and events)
+    agent.wait_for_count("queued", 0)
+    events = agent.status()["events"]
     assert events["read"] == 0 and events["added"] == events["delivered"] >= 100

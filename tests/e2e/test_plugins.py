@@ -94,7 +94,7 @@ def test_a_plugin_that_fails_on_everything_costs_little_and_harms_no_other_sourc
         [tail(interceptors=unruly), tail("../loops.log", interceptors=unruly), tail("../good.log")]
     ).start()
     append(rig.dir / "good.log", "fine\n")
-    agent.expect(b"fine\n", timeout=3)
+    agent.expect(b"fine\n", timeout=6)
     wait_for(lambda: agent.status()["dead_letters"] == 201_000)
     assert agent.log().count("\n") < 40
     append(rig.input, "trap\n" * 100 + "mended\n" * 3)

@@ -84,7 +84,7 @@ def test_a_store_that_ran_beside_a_removed_one_does_not_get_its_files(rig, minio
 def test_two_stores_that_change_at_once_do_not_get_each_others_files(rig, minio):
     agent = rig.agent(store=[minio.store("a/{seq}"), minio.store("b/{seq}")]).start()
     append(rig.input, "a\n")
-    wait_for(lambda: agent.status()["events"]["delivered"] == 2)
+    agent.wait_for_count("delivered", 2)
     minio.close()
     agent.reload(store=[minio.store("c/{seq}"), minio.store("d/{seq}")])
     assert str(agent.status()["problems"]).count("were not uploaded") == 2

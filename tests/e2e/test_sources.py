@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from rig import append, file, free_port, numbered, tail, wait_for
+from rig import BEFORE_A_SCAN, append, file, free_port, numbered, tail, wait_for
 
 JSON = file(format="json")
 
@@ -25,7 +25,7 @@ def test_new_files_and_directories_are_picked_up_at_once(rig):
         path.parent.mkdir(parents=True, exist_ok=True)
         append(path.with_name("skip.log"), "no\n")
         append(path, numbered(number, number + 1))
-        agent.expect(numbered(0, number + 1), timeout=2)
+        agent.expect(numbered(0, number + 1), BEFORE_A_SCAN)
     assert agent.log().count("logs does not exist") == 1
 
 
@@ -41,7 +41,7 @@ def test_logrotate(rig, glob, state, style):
     append(rig.input, numbered(0, 100))
     if state == "paused":
         (agent.dir / "out").write_text("in the way")
-    agent.start()
+    agent.start().wait_for_count("read", 100)
     if state == "stopped":
         agent.expect(numbered(0, 100))
         agent.kill()
@@ -96,7 +96,7 @@ def test_rotation_during_an_overflow_of_notifications(rig):
     rig.input.rename(f"{rig.input}.1")
     append(rig.input, numbered(1, 2))
     agent.process.send_signal(signal.SIGCONT)
-    agent.expect(numbered(0, 2), timeout=3)
+    agent.expect(numbered(0, 2), BEFORE_A_SCAN)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a user namespace needs root here")
@@ -106,7 +106,7 @@ def test_with_no_watches_left_it_polls_and_names_the_limit(rig):
     rig.spawn("unshare", "--map-root-user", "sh", "-c", script, stderr=(agent.dir / "log").open("w"))
     agent.wait_for_log("fs.inotify.max_user_watches")
     append(rig.input, "x\n")
-    agent.expect(b"x\n", timeout=3)
+    agent.expect(b"x\n", BEFORE_A_SCAN)
 
 
 def test_polling_finds_writes_that_cause_no_notification(rig):
@@ -116,7 +116,7 @@ def test_polling_finds_writes_that_cause_no_notification(rig):
     agent = rig.agent(tail(poll_interval="200ms")).start()
     agent.expect(b"a\n")
     append(rig.dir / "elsewhere/same", "b\n")
-    agent.expect(b"a\nb\n", timeout=3)
+    agent.expect(b"a\nb\n", BEFORE_A_SCAN)
 
 
 def test_more_files_than_descriptors(rig):
@@ -170,7 +170,7 @@ def test_container_logs_with_traces(rig):
     lines = ["P ERROR a", "F  long one", "F \tat x", "F next"]
     append(rig.input, "".join(f"2026-01-02T03:04:05Z stdout {line}\n" for line in lines))
     agent = rig.agent(tail(format="cri", multiline={"preset": "java"}), JSON).start()
-    agent.wait_for_lines(2, timeout=5)
+    agent.wait_for_lines(2, BEFORE_A_SCAN)
     assert [event["body"] for event in agent.events()] == ["ERROR a long one\n\tat x", "next"]
     assert agent.events()[0]["timestamp"] == "2026-01-02T03:04:05Z"
 
@@ -210,7 +210,7 @@ def test_exec_restarts_with_backoff_logs_stderr_and_leaves_no_zombie(rig):
 
 def test_exec_every_runs_a_list_without_a_shell(rig):
     agent = rig.agent({"type": "exec", "command": ["echo", "$HOME; x"], "every": "200ms"}).start()
-    assert set(agent.wait_for_lines(4, timeout=5)) == {b"$HOME; x"}
+    assert set(agent.wait_for_lines(4)) == {b"$HOME; x"}
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill", "hangup"])

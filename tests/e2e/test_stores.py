@@ -44,17 +44,13 @@ def test_a_finished_file_gets_its_name_and_is_never_reopened(rig, key):
         "out/log_{seq}", in_progress_prefix="_", in_progress_suffix=".tmp", symlink="out/current", **{key: "2s"}
     )
     agent = rig.agent(store=store).start()
+    link = agent.dir / "out/current"
     for seq in range(2):
+        # Just after the clock's turn, so that the working name lasts long enough to be seen.
+        time.sleep(2 - time.time() % 2)
         append(rig.input, f"{seq}\n")
-        wait_for(lambda: f"_log_00000{seq}.tmp" in names(agent))  # noqa: B023
-        wait_for(
-            lambda seq=seq: (
-                os.readlink(agent.dir / "out/current") == f"log_00000{seq}"
-                if (agent.dir / "out/current").is_symlink()
-                else False
-            ),
-            timeout=4,
-        )  # noqa: B023
+        wait_for(lambda seq=seq: f"_log_00000{seq}.tmp" in names(agent))
+        wait_for(lambda seq=seq: link.is_symlink() and os.readlink(link) == f"log_00000{seq}", timeout=8)
         (agent.dir / "out/log_000000").unlink(missing_ok=True)
     assert (names(agent), agent.stored()) == (["log_000001"], b"1\n")
 
@@ -114,7 +110,7 @@ def test_a_write_that_was_cut_off_is_completed(rig, meddling):
         path.rename(path.with_name("-moved"))
     elif meddling == "foreign":
         append(path, "foreign\n")
-    agent.once("--deadline", "1s", check=False)
+    agent.once("--deadline", "3s", check=False)
     cut = 100_000 - 100_000 % 61
     kept = numbered(0, 2000)[:100_000] + {"foreign": b"foreign\n"}.get(meddling, b"") + numbered(0, 2000)[cut:]
     assert agent.stored() == (kept if meddling in ("moved", "foreign") else numbered(0, 2000))
@@ -280,7 +276,7 @@ def test_a_dead_backup_behind_a_buffer_holds_up_nothing_and_catches_up(rig):
 def test_a_removed_buffers_backlog_reaches_the_new_store(rig):
     append(rig.input, numbered(0, 1000))
     agent = rig.agent(store={"type": "buffer", "store": network(free_port())})
-    assert "undelivered 1000" in agent.once("--deadline", "1s", check=False).stdout
+    assert "undelivered 1000" in agent.once("--deadline", "3s", check=False).stdout
     agent.configure(store=[file()]).once()
     agent.once()
     assert agent.stored() == numbered(0, 1000)

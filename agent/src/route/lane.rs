@@ -12,12 +12,14 @@ use super::bookmark::Bookmark;
 use super::plan::Leg;
 use crate::dead_letters;
 use crate::delivery::{Lease, Parcel, Receipt, WINDOW_FRAMES};
-use crate::event::Frame;
+use crate::event::{Codec, Frame};
 use crate::process::{Crew, blocking};
 use crate::spool::{Position, Spool};
 
 /// How many bytes of frames a store may hold unconfirmed.
 const WINDOW_BYTES: usize = 4 << 20;
+/// A frame for a collector takes two round trips, one for its grant and one for its acknowledgement.
+const LINK_WINDOW_BYTES: usize = 2 * WINDOW_BYTES;
 /// After a power cut a lane starts again from up to this long before.
 const SYNC_DELAY: Duration = Duration::from_secs(2);
 
@@ -35,7 +37,8 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(spool: Spool, destination: Destination) -> Lane {
-        Lane { spool, destination, window: Arc::new(Semaphore::new(WINDOW_BYTES)) }
+        let window = if destination.codec == Codec::Plain { WINDOW_BYTES } else { LINK_WINDOW_BYTES };
+        Lane { spool, destination, window: Arc::new(Semaphore::new(window)) }
     }
 
     /// After `winding_down` it sends no more, and ends once all that was sent is confirmed.
