@@ -67,6 +67,11 @@ impl FromStr for Template {
     }
 }
 
+/// Text that a template leaves as it is.
+pub fn literal(text: &str) -> String {
+    text.replace('%', "%%").replace('{', "{{").replace('}', "}}")
+}
+
 fn literal_part(text: String) -> Result<Option<Part>> {
     if !text.contains('%') {
         return Ok((!text.is_empty()).then(|| Part::Literal(text.into())));

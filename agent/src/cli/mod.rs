@@ -169,7 +169,7 @@ use say;
 fn validated(which: &Which) -> Result<Blueprint> {
     let config = setup::from_file(which)?;
     // The agent's own cache saves compiling, but must not get files that it cannot read.
-    let (own, scratch) = (config.data_dir()?.join("plugins"), tempfile::tempdir());
+    let (own, scratch) = (crate::pipeline::plugin_cache(&config.data_dir()?), tempfile::tempdir());
     let is_ours = config
         .data_dir()?
         .symlink_metadata()

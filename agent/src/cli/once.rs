@@ -28,8 +28,12 @@ pub async fn run(config: Config, deadline: Option<Period>, mut signals: Signals)
         let (mut last, mut moved) = (None, Instant::now());
         while deadline.map_or(moved.elapsed() < WITHOUT_PROGRESS, |deadline| began.elapsed() < deadline.0) {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            let now @ (read, _, delivered) =
-                (progress.read_bytes.load(Relaxed), metrics::READ.total(), metrics::DELIVERED.total());
+            let now @ (read, delivered, ..) = (
+                progress.read_bytes.load(Relaxed),
+                metrics::DELIVERED.total(),
+                metrics::READ.total(),
+                metrics::DEAD.total(),
+            );
             if last.replace(now) != Some(now) {
                 moved = Instant::now();
             }
@@ -63,7 +67,8 @@ pub async fn run(config: Config, deadline: Option<Period>, mut signals: Signals)
     if prints_events {
         eprintln!("{totals}")
     } else {
-        say!("{totals}")?
+        // A closed pipe must not hide a failure.
+        let _ = say!("{totals}");
     }
     if !finished {
         bail!(
@@ -71,6 +76,7 @@ pub async fn run(config: Config, deadline: Option<Period>, mut signals: Signals)
         );
     }
     ensure!(metrics::STAGED.total() == 0, "not all files could be uploaded; the next run goes on with them{causes}");
+    ensure!(pipeline.config.skipped.is_empty(), "some included files were skipped{causes}");
     ensure!(progress.failures.load(Relaxed) == 0, "some input could not be read; the warnings above say why");
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::config::{Outline, places};
 use crate::disk;
 use crate::update::manifest;
 use crate::update::publish::Directory;
-use crate::update::updater::Updater;
+use crate::updater::Updater;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -5,38 +5,49 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Which, setup};
-use crate::config::{Outline, places};
+use super::Which;
+use crate::config::{Config, Outline, places};
 use crate::control::letters;
 use crate::control::socket::{Client, Reply, Request, Sink};
 use crate::pipeline::status::Status;
 use crate::pipeline::{SpoolView, foreign_owner};
 use crate::settings::Origin;
 
-/// The data directories that may be meant, the likeliest first.
-fn candidates(which: &Which) -> Result<Vec<PathBuf>> {
+/// A data directory that may be meant, and the file that names it.
+struct Candidate {
+    dir: PathBuf,
+    file: Option<PathBuf>,
+    central: bool,
+}
+
+/// The likeliest first.
+fn candidates(which: &Which) -> Result<Vec<Candidate>> {
+    let configured = |file: PathBuf, central| {
+        anyhow::Ok(Candidate { dir: Outline::read(&file, central)?.data_dir()?, file: Some(file), central })
+    };
     if let Some(dir) = &which.data_dir {
-        return Ok(vec![dir.clone()]);
+        return Ok(vec![Candidate { dir: dir.clone(), file: which.config.clone(), central: which.central }]);
     }
-    if let Some(path) = &which.config {
-        return Ok(vec![Outline::read(path, which.central)?.data_dir()?]);
+    if let Some(file) = &which.config {
+        return Ok(vec![configured(file.clone(), which.central)?]);
     }
     let tiers = [which.central, true].into_iter().take(if which.central { 1 } else { 2 });
-    let dirs = tiers.flat_map(|central| {
-        let configured = places::config_candidates(central)
-            .into_iter()
-            .filter_map(move |path| Outline::read(&path, central).ok()?.data_dir().ok());
-        configured.chain(places::data_dir(None, &Origin::default(), central)).chain([places::system_data(central)])
+    let found = tiers.flat_map(|central| {
+        let files =
+            places::config_candidates(central).into_iter().filter_map(move |file| configured(file, central).ok());
+        let usual =
+            places::data_dir(None, &Origin::default(), central).into_iter().chain([places::system_data(central)]);
+        files.chain(usual.map(move |dir| Candidate { dir, file: None, central }))
     });
-    Ok(dirs.collect())
+    Ok(found.collect())
 }
 
 fn find(which: &Which) -> Result<Option<Client>> {
-    candidates(which)?.iter().find_map(|dir| Client::connect(dir).transpose()).transpose()
+    candidates(which)?.iter().find_map(|candidate| Client::connect(&candidate.dir).transpose()).transpose()
 }
 
 fn connect(which: &Which) -> Result<Client> {
-    let looked = candidates(which)?.first().map(|dir| dir.display().to_string()).unwrap_or_default();
+    let looked = candidates(which)?.first().map(|first| first.dir.display().to_string()).unwrap_or_default();
     find(which)?.with_context(|| format!("no agent is running with its data in {looked}; start it, see why it ended with `journalctl -u 'edge-agent*'`, or give --config; a new `data_dir` takes a restart"))
 }
 
@@ -70,13 +81,13 @@ pub fn spool(which: &Which, command: letters::Command) -> Result<()> {
     if let Some(client) = find(which)? {
         return client.ask(&Request::Spool(command), show);
     }
-    let dir = candidates(which)?.into_iter().find(|dir| dir.join("spool").is_dir());
-    let dir = dir.context("there is no spool yet; give --config or --data-dir if the agent has run with either")?;
+    let found = candidates(which)?.into_iter().find(|candidate| candidate.dir.join("spool").is_dir());
+    let Candidate { dir, file, central } =
+        found.context("there is no spool yet; give --config or --data-dir if the agent has run with either")?;
     // Only a replay needs the interceptors and the routes.
-    let configured =
-        which.config.is_some() || (which.data_dir.is_none() && matches!(command, letters::Command::Replay));
-    let config = configured.then(|| setup::from_file(which)).transpose();
-    let config = if matches!(command, letters::Command::Replay) { config? } else { config.unwrap_or(None) };
+    let replaying = matches!(command, letters::Command::Replay);
+    let config = file.map(|file| Config::load(&file, central)).transpose();
+    let config = if replaying { config? } else { config.unwrap_or(None) };
     if let Some((user, group)) = foreign_owner(&dir) {
         // SAFETY: these take integers and an empty list, and the C library applies them to all threads.
         let dropped =
@@ -84,8 +95,11 @@ pub fn spool(which: &Which, command: letters::Command) -> Result<()> {
         ensure!(dropped, "cannot become user {user}, who owns {}", dir.display());
     }
     tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?.block_on(async {
-        let (data, view) = SpoolView::offline(&dir, config, matches!(command, letters::Command::Replay))?;
+        let (data, view) = SpoolView::offline(&dir, config, replaying)?;
         let outcome = letters::run(command, view, &mut Terminal).await;
+        if replaying {
+            data.settle_dead_letters().await;
+        }
         data.close();
         outcome
     })

@@ -67,6 +67,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
             std::process::exit(i32::from(arguments.once));
         });
         let only_stdin = config.central.is_none()
+            && !config.sources.is_empty()
+            && config.skipped.is_empty()
             && config.sources.iter().all(|source| matches!(source.kind, source::Kind::Stdin(_)));
         match arguments.once {
             true => once::run(config, arguments.deadline, signals).await,

@@ -94,13 +94,8 @@ impl Flags {
             crate::disk::make_private_dir(&data_dir)?;
             equip(&data_dir.join("ca"), &tls_dir)?;
         }
-        let logs = data_dir
-            .join("logs")
-            .to_str()
-            .context("the data directory's path is not UTF-8")?
-            .replace('%', "%%")
-            .replace('{', "{{")
-            .replace('}', "}}");
+        let logs =
+            crate::template::literal(data_dir.join("logs").to_str().context("the data directory's path is not UTF-8")?);
         let (tls, path) = (tls_table(&tls_dir), format!("{logs}/{{category}}/%Y-%m-%d_{{seq}}.log"));
         let listen = self.listen.clone().unwrap_or(format!("0.0.0.0:{}", crate::wire::native::DEFAULT_PORT));
         Ok(toml! {

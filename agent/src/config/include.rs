@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Config, check_names, deserialize, read};
+use super::{Config, deserialize, read};
 use crate::{disk, source, wildcard};
 
 #[derive(Deserialize)]
@@ -29,7 +29,7 @@ pub fn gather(config: &mut Config) -> Result<String> {
     for path in paths {
         let add = read(&path).and_then(|text| {
             let Fragment { source: sources } = deserialize(&text, &path)?;
-            check_names(config.sources.iter().chain(&sources).map(|source| (source.name.as_deref(), &source.origin)))?;
+            config.check_source_names(&sources)?;
             config.sources.extend(sources);
             Ok(text)
         });

@@ -76,14 +76,14 @@ impl Config {
     pub fn parse(text: &str, path: &Path, central: bool) -> Result<Config> {
         let mut config: Config = deserialize(text, path)?;
         config.origin = Origin { file: path.to_owned(), line: 0 };
-        let texts = include::gather(&mut config)?;
-        config.hash = crate::process::sha256_hex((text.to_owned() + &texts).as_bytes())[..12].to_owned();
-        config.tls = config.tls.resolved(&config.origin);
         if central {
             config
                 .central
                 .get_or_insert_with(|| central::Settings { origin: config.origin.clone(), ..Default::default() });
         }
+        let texts = include::gather(&mut config)?;
+        config.hash = crate::process::sha256_hex((text.to_owned() + &texts).as_bytes())[..12].to_owned();
+        config.tls = config.tls.resolved(&config.origin);
         config.check()?;
         Ok(config)
     }
@@ -93,7 +93,7 @@ impl Config {
     }
 
     pub fn installation(&self) -> Option<Installation> {
-        self.update.as_ref().map(|_| Installation::of(self.central.is_some()))
+        self.update.as_ref().map(|_| places::installation(self.central.is_some()))
     }
 
     pub fn names_data_dir(&self) -> bool {
@@ -111,19 +111,22 @@ impl Config {
             !self.sources.is_empty() || self.central.is_some() || !self.include.is_empty(),
             "{file} has no [[source]]; add one, or run with --central"
         );
-        let reserved = self.central.iter().map(|central| (Some(central::NAME), &central.origin));
-        check_names(reserved.chain(self.sources.iter().map(|source| (source.name.as_deref(), &source.origin))))?;
+        self.check_source_names(&[])?;
         check_names(self.stores.iter().map(|store| (store.name.as_deref(), &store.origin)))?;
         store::check_overlaps(&self.stores)
     }
 
-    /// Names that tell the sources apart and stay the same when the file is reordered.
+    /// Names that tell the sources apart. Positions belong to them, so none depends on its neighbours.
     pub fn source_names(&self) -> Vec<String> {
-        let labels = self
-            .sources
-            .iter()
-            .map(|source| (source.name(), source.name.is_none().then(|| source.category.clone()).flatten()));
-        crate::settings::distinct_names(labels.collect())
+        let names = self.sources.iter().map(|source| (source.name(source.origin.file != self.origin.file), None));
+        crate::settings::distinct_names(names.collect())
+    }
+
+    fn check_source_names(&self, more: &[source::Settings]) -> Result<()> {
+        let reserved = self.central.iter().map(|central| (Some(central::NAME), &central.origin));
+        check_names(
+            reserved.chain(self.sources.iter().chain(more).map(|source| (source.name.as_deref(), &source.origin))),
+        )
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use directories::ProjectDirs;
 
 use crate::settings::Origin;
+use crate::update::installation::Installation;
 
 pub const SYSTEM_CONFIG: &str = "/etc/edge-agent";
 pub const SYSTEM_DATA: &str = "/var/lib/edge-agent";
@@ -29,6 +30,10 @@ pub fn system_config(central: bool) -> PathBuf {
 
 pub fn system_data(central: bool) -> PathBuf {
     Path::new(SYSTEM_DATA).join(tier(central))
+}
+
+pub fn installation(central: bool) -> Installation {
+    Installation { dir: Path::new(SYSTEM_DATA).join("updates").join(tier(central)) }
 }
 
 fn user_dirs() -> Result<ProjectDirs> {

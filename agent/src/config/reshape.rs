@@ -14,7 +14,7 @@ pub const STORE_KEYS: &[&str] = &["name", "categories"];
 /// Their keys are the user's own words.
 const FREE_FORM: &[&str] = &["headers", "config"];
 /// `$` has a meaning of its own in them.
-const LITERAL: &[&str] = &["command", "start", "pattern", "with", "keep", "drop"];
+const LITERAL: &[&str] = &["command", "start", "pattern", "with", "keep", "drop", "when"];
 /// Their values are one of a few words, in any letter case.
 const WORDS: &[&str] = &[
     "type",
@@ -32,7 +32,6 @@ const WORDS: &[&str] = &[
     "path_time",
     "body",
     "multiline",
-    "preset",
     "mechanism",
 ];
 

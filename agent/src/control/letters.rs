@@ -75,7 +75,7 @@ async fn list(letters: &DeadLetters) -> String {
                 .entry(key.unwrap_or((stage, "other reasons".into())))
                 .or_insert(Kind { first: batch.shared.timestamp, ..Kind::default() });
             kind.events += batch.len() as u64;
-            let shown = |bytes: &[u8]| inert(&String::from_utf8_lossy(&bytes[..bytes.len().min(200)]));
+            let shown = |bytes: &[u8]| inert(&crate::observe::excerpt(bytes, 200));
             let samples = batch.events().take(SAMPLES - kind.samples.len());
             kind.samples
                 .extend(samples.map(|event| format!("    [{}] {}\n", shown(event.category()), shown(event.body))));

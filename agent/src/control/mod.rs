@@ -15,7 +15,8 @@ use crate::config::Config;
 use crate::observe::Problem;
 use crate::pipeline::status::Status;
 use crate::pipeline::{Blueprint, Pipeline};
-use crate::process::{self, Crew};
+use crate::task::Crew;
+use crate::task::blocking;
 pub use tap::Selection;
 
 pub type Loader = Box<dyn Fn() -> Result<Config> + Send + Sync>;
@@ -71,13 +72,13 @@ impl Agent {
         let config = (self.load)()?;
         let (old, cache, dir) = {
             let running = self.pipeline.read().await;
-            (running.config.clone(), running.data.plugin_cache(), running.data.path.clone())
+            (running.config.clone(), crate::pipeline::plugin_cache(&running.data.path), running.data.path.clone())
         };
         ensure!(config.data_dir()? == dir, "`data_dir` has changed, which takes a restart");
         let port = http::Port::bind(&config)?;
         let prepare = |config| {
             let cache = cache.clone();
-            process::blocking(move || Blueprint::prepare(config, &cache))
+            blocking(move || Blueprint::prepare(config, &cache))
         };
         let blueprint = prepare(config).await?;
         let mut pipeline = self.pipeline.write().await;

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Mark;
 use crate::event::{Frame, Nanos};
+use crate::observe::metrics::Metric;
 use crate::spool::{FrameId, Stored};
 
 #[derive(Clone)]
@@ -20,12 +21,23 @@ pub struct Parcel {
     /// When this machine's spool took the frame; the same on every attempt.
     pub arrived: Nanos,
     pub bucket: Option<u32>,
+    /// A store adds the events that it confirms and has not stored: dead letters, and losses.
+    pub diverted: Metric,
     _lease: Option<Arc<Lease>>,
 }
 
 impl Parcel {
-    pub fn new(stored: &Stored, frame: Frame, stream: u64, floor: u64, lease: Arc<Lease>) -> Parcel {
-        Parcel { frame, id: stored.id(), stream, floor, arrived: stored.committed, bucket: None, _lease: Some(lease) }
+    pub fn new(stored: &Stored, frame: Frame, stream: u64, floor: u64, diverted: Metric, lease: Arc<Lease>) -> Parcel {
+        Parcel {
+            frame,
+            id: stored.id(),
+            stream,
+            floor,
+            arrived: stored.committed,
+            bucket: None,
+            diverted,
+            _lease: Some(lease),
+        }
     }
 
     pub fn mark(&self) -> Mark {
@@ -66,6 +78,15 @@ impl Parcel {
     pub fn of(seq: u64, category: &str, bodies: &[&str]) -> Parcel {
         let frame =
             Frame::pack(vec![crate::event::tests::batch(category, bodies)], crate::event::Codec::Plain).remove(0);
-        Parcel { frame, id: FrameId { epoch: 1, seq }, stream: 1, floor: 0, arrived: 0, bucket: None, _lease: None }
+        Parcel {
+            frame,
+            id: FrameId { epoch: 1, seq },
+            stream: 1,
+            floor: 0,
+            arrived: 0,
+            bucket: None,
+            diverted: Metric::default(),
+            _lease: None,
+        }
     }
 }

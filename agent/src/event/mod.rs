@@ -29,6 +29,11 @@ pub const AGENT_HEADER: &[u8] = b"agent";
 /// The header that names the machine an event came from.
 pub const HOST_HEADER: &[u8] = b"host";
 
+/// On each piece of an over-long event but the last.
+pub const PARTIAL: Attribute = Attribute::Header(b"partial", b"true");
+/// The values of the `severity` header, by syslog's numbers.
+pub const SEVERITIES: [&str; 8] = ["emerg", "alert", "crit", "err", "warning", "notice", "info", "debug"];
+
 /// The category of events that nobody gave one.
 pub const DEFAULT_CATEGORY: &str = "default";
 
@@ -44,6 +49,11 @@ pub fn now() -> Nanos {
         return simulated;
     }
     jiff::Timestamp::now().as_nanosecond() as Nanos
+}
+
+#[inline]
+pub fn is_piece(note: &[u8]) -> bool {
+    !note.is_empty() && Attributes(note).any(|attribute| attribute == PARTIAL)
 }
 
 pub fn to_timestamp(time: Nanos) -> jiff::Timestamp {
@@ -94,6 +104,13 @@ impl Batch {
         Batch { shared, bodies, notes: Bytes::new() }
     }
 
+    /// A copy of events that all have `shared`.
+    pub fn of<'a>(shared: &Shared, events: impl Iterator<Item = Event<'a>>) -> Batch {
+        let mut builder = BatchBuilder::default();
+        events.for_each(|event| builder.push_event(&event));
+        builder.finish(shared.clone())
+    }
+
     pub fn len(&self) -> usize {
         self.bodies.len()
     }
@@ -137,9 +154,7 @@ impl Batch {
 
     /// The events that `keep` accepts, in order.
     pub fn select(&self, mut keep: impl FnMut(&Event) -> bool) -> Batch {
-        let mut kept = BatchBuilder::default();
-        self.events().filter(|event| keep(event)).for_each(|event| kept.push_event(&event));
-        kept.finish(self.shared.clone())
+        Batch::of(&self.shared, self.events().filter(|event| keep(event)))
     }
 }
 

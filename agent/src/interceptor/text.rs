@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::rewrite::rewrite;
 use super::{Interceptor, Outcome};
-use crate::event::{AGENT_HEADER, Attribute, Batch, Event, MAX_EVENT_SIZE};
+use crate::event::{AGENT_HEADER, Attribute, Batch, Event, MAX_EVENT_SIZE, is_piece};
 use crate::settings::Pattern;
 
 /// The body, or the named header, which counts as empty if it is missing.
@@ -51,7 +51,7 @@ impl Interceptor for Judge {
             let matches = |pattern: &Pattern| pattern.0.is_match(subject(event, header));
             let kept =
                 earlier.unwrap_or_else(|| keep.as_ref().is_none_or(matches) && !drop.as_ref().is_some_and(matches));
-            earlier = (!event.note.is_empty() && event.header(b"partial").is_some()).then_some(kept);
+            earlier = is_piece(event.note).then_some(kept);
             kept
         }));
         self.verdicts.extend(

@@ -138,11 +138,6 @@ pub fn address(host: &str, port: &str) -> String {
     }
 }
 
-/// Text that a template leaves as it is.
-pub fn literal(text: &str) -> String {
-    text.replace('%', "%%").replace('{', "{{").replace('}', "}}")
-}
-
 /// In the largest unit that it is a whole number of.
 pub fn seconds(count: i64) -> String {
     in_units(count, &[(86_400, "d"), (3600, "h"), (60, "m"), (1, "s")])

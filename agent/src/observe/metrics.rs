@@ -76,7 +76,7 @@ families! {
     FILTERED "filtered_events_total" ["source"] "Events that interceptors dropped.";
     ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), and replayed ones (replay).";
     INHERITED "inherited_events" [] "Events that a store took over at the start, or at a reload. It falls as the stores find which are theirs.";
-    DELIVERED "delivered_events_total" ["store"] "Events that a top-level store confirmed.";
+    DELIVERED "delivered_events_total" ["store"] "Events that a top-level store has stored.";
     CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";
     QUEUED "queued_events" ["store"] "Events that wait for a store.";
     BUFFERED "buffered_events" ["store"] "Events that wait in a buffer store's own spool.";

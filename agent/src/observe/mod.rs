@@ -66,9 +66,14 @@ pub fn clip(text: &str, size: usize) -> &str {
     &text[..text.floor_char_boundary(size)]
 }
 
+/// The start of some bytes, as text.
+pub fn excerpt(bytes: &[u8], size: usize) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(size)])
+}
+
 /// What another machine said, fit for a message.
 pub fn quote(bytes: &[u8]) -> String {
-    inert(String::from_utf8_lossy(&bytes[..bytes.len().min(400)]).trim())
+    inert(excerpt(bytes, 400).trim())
 }
 
 /// Text from elsewhere, with the characters that could steer a terminal or forge a line escaped.

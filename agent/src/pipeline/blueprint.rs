@@ -66,9 +66,7 @@ impl Blueprint {
             let chain = |_| Chain::new(name, interceptors, plugin_cache).map(Into::into);
             let processor = Processor {
                 shared,
-                chains: (0..if name == central::NAME { *central::COPIES } else { 1 })
-                    .map(chain)
-                    .collect::<Result<_>>()?,
+                chains: (0..prepared.copies).map(chain).collect::<Result<_>>()?,
                 rate_limit,
                 codec,
                 deliverable: deliverable.clone(),

@@ -32,10 +32,6 @@ impl DataDir {
         Ok(DataDir { path, letters: DeadLetters::new(&spool, &dead), spool, dead })
     }
 
-    pub fn plugin_cache(&self) -> PathBuf {
-        self.path.join("plugins")
-    }
-
     pub fn close(&self) {
         self.spool.close();
         self.dead.close();
@@ -46,4 +42,8 @@ impl DataDir {
 pub fn foreign_owner(data_dir: &Path) -> Option<(u32, u32)> {
     let found = data_dir.join("spool").metadata().ok()?;
     (rustix::process::geteuid().is_root() && found.uid() != 0).then(|| (found.uid(), found.gid()))
+}
+
+pub fn plugin_cache(data_dir: &Path) -> PathBuf {
+    data_dir.join("plugins")
 }

@@ -101,7 +101,7 @@ impl DeadLetters {
         let (mut waiting, mut replayed, intakes) = (self.waiting(), Replayed::default(), Arc::new(intakes));
         while let Some(letters) = waiting.next().await {
             let (events, intakes) = (letters.iter().map(|(batch, ..)| batch.len() as u64).sum(), intakes.clone());
-            let frames: Vec<Frame> = crate::process::blocking(move || {
+            let frames: Vec<Frame> = crate::task::blocking(move || {
                 letters.into_iter().flat_map(|letter| reenter(letter, &intakes)).collect()
             })
             .await;

@@ -4,6 +4,7 @@
 //! last through it, sources that did not change run on, and the stores are made anew.
 
 mod blueprint;
+mod categories;
 mod data_dir;
 mod dead;
 mod report;
@@ -25,15 +26,15 @@ use crate::config::Config;
 use crate::delivery::Health;
 use crate::event::{Nanos, now};
 use crate::observe::{Problem, metrics};
-use crate::process::Crew;
 use crate::route::{Destination, Router, Routes};
 use crate::source::central::hosts::Hosts;
 use crate::source::listener::Bound;
 use crate::source::taildir::{FileState, Globs};
 use crate::source::{Intake, Post, Progress, Roster};
 use crate::store::{self, Buffers, Yard};
+use crate::task::Crew;
 pub use blueprint::Blueprint;
-pub use data_dir::{DataDir, foreign_owner};
+pub use data_dir::{DataDir, foreign_owner, plugin_cache};
 pub use dead::DeadLetters;
 pub use spool_view::SpoolView;
 
@@ -71,18 +72,18 @@ pub struct Pipeline {
     whole: bool,
     started: Nanos,
     certificate_expires: Option<i64>,
-    _categories: Arc<status::Categories>,
+    _categories: Arc<categories::Categories>,
 }
 
 impl Pipeline {
     /// With `once`, sources read what exists and end, and nothing listens.
     pub async fn start(config: Config, once: Option<Arc<Progress>>) -> Result<Pipeline> {
         let data = DataDir::open(&config.data_dir()?, &config)?;
-        let blueprint = Blueprint::prepare(config.clone(), &data.plugin_cache())?;
+        let blueprint = Blueprint::prepare(config.clone(), &plugin_cache(&data.path))?;
         let router =
             Arc::new(Mutex::new(Router::open(&data.path.join("routes"), data.spool.clone(), data.dead.clone())?));
         let buffers = Arc::new(Mutex::new(Buffers::open(&data.path.join("buffers"))?));
-        let categories = status::Categories::count(&data.spool);
+        let categories = categories::Categories::count(&data.spool);
         let hosts = Arc::new(Hosts::open(data.path.join("hosts.json")));
         let mut pipeline = Pipeline {
             data,
@@ -151,9 +152,8 @@ impl Pipeline {
         self.router.lock().adopt(&self.routes)?;
 
         let running = self.sources.iter().map(|(name, source)| (name.clone(), source.globs.clone()));
-        let names = Arc::new(Roster::from_iter(
-            running.chain(sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()))),
-        ));
+        let starting = sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()));
+        let roster = Arc::new(Roster { globs: running.chain(starting).collect(), has_gaps: !self.skipped.is_empty() });
         for (name, source) in sources {
             if let Some(running) = self.sources.get_mut(&name) {
                 running.intake.reconfigure(source.processor);
@@ -167,7 +167,7 @@ impl Pipeline {
                 intake: intake.clone(),
                 crew: crew.clone(),
                 once,
-                sources: names.clone(),
+                sources: roster.clone(),
                 hosts,
                 inquiries: queue,
             };
@@ -243,9 +243,7 @@ impl Pipeline {
 
     /// Events that the slowest store has yet to confirm.
     pub fn undelivered(&self) -> u64 {
-        // A frame is in a buffer before it is confirmed here, so in this order none is missed.
-        let spooled = self.router.lock().undelivered();
-        spooled + self.buffers.lock().backlog().iter().map(|backlog| backlog.events).sum::<u64>()
+        waiting(&self.router, &self.buffers).iter().sum()
     }
 
     /// Whether waiting would get more delivered.
@@ -271,6 +269,13 @@ impl Pipeline {
         self.hosts.save();
         self.data.close();
     }
+}
+
+/// The events in the spool, and those in buffers.
+fn waiting(router: &Mutex<Router>, buffers: &Mutex<Buffers>) -> [u64; 2] {
+    // A frame is in a buffer before it is confirmed to the spool, so in this order none is missed.
+    let spooled = router.lock().undelivered();
+    [spooled, buffers.lock().backlog().iter().map(|backlog| backlog.events).sum()]
 }
 
 async fn stop_sources<'a>(sources: impl IntoIterator<Item = &'a RunningSource> + Clone) {

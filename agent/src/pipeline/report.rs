@@ -53,8 +53,7 @@ impl Reporter {
             self.intakes.iter().filter_map(Intake::behind_since).fold(synced_until, Nanos::min),
         ));
         let confirmed = self.router.lock().confirmed();
-        let spooled = self.router.lock().undelivered();
-        let buffered: u64 = self.buffers.lock().backlog().iter().map(|backlog| backlog.events).sum();
+        let [spooled, buffered] = super::waiting(&self.router, &self.buffers);
         while let Some((_, time)) = self.samples.pop_front_if(|(position, _)| *position <= confirmed && buffered == 0) {
             self.complete_until = self.complete_until.max(time);
         }

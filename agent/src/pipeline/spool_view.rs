@@ -41,14 +41,14 @@ impl SpoolView {
     }
 
     /// No source or store is started. With `replaying`, the interceptors are loaded.
-    pub fn offline(dir: &Path, config: Option<Config>, replaying: bool) -> Result<(DataDir, SpoolView)> {
+    pub fn offline(dir: &Path, config: Option<Config>, replaying: bool) -> Result<(Offline, SpoolView)> {
         let data = DataDir::open(dir, config.as_ref().unwrap_or(&Config::default()))?;
         let mut router = Router::open(&dir.join("routes"), data.spool.clone(), data.dead.clone())?;
         let (mut intakes, mut routes) = (BTreeMap::new(), Arc::default());
         if replaying {
             let blueprint = Blueprint::prepare(
                 config.context("a replay needs the running agent, or --config")?,
-                &data.plugin_cache(),
+                &crate::pipeline::plugin_cache(&data.path),
             )?;
             router.adopt(&blueprint.routes)?;
             for (name, source) in blueprint.sources {
@@ -61,7 +61,24 @@ impl SpoolView {
         buffers.load_all(&data.dead)?;
         let view = SpoolView::of(&data, backlog(&router, &buffers), intakes, routes);
         buffers.close();
-        Ok((data, view))
+        Ok((Offline { data, router }, view))
+    }
+}
+
+/// A stopped agent's data directory, while a command works on it.
+pub struct Offline {
+    data: DataDir,
+    router: Router,
+}
+
+impl Offline {
+    /// Letters that have failed again go back where the next command looks for them.
+    pub async fn settle_dead_letters(&self) {
+        self.router.drain_dead_end().await;
+    }
+
+    pub fn close(self) {
+        self.data.close();
     }
 }
 

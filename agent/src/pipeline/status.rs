@@ -1,20 +1,17 @@
 //! One look at the whole pipeline, for `status`, `top`, `/metrics` and the page.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::Pipeline;
 use crate::event::{SECOND, now};
-use crate::observe::metrics::{self, Family, Metric};
+use crate::observe::metrics::{self, Family};
 use crate::observe::{self, Report};
 use crate::source::central::hosts::Host;
 use crate::source::taildir::FileState;
-use crate::spool::{Observer, Spool, Stored};
 use crate::wire::native::Rollout;
 
 const EXPIRY_WARNING: i64 = 14 * 86_400;
@@ -248,40 +245,6 @@ impl Pipeline {
                 files.extend(asked.await.unwrap_or_else(|_| mute()).unwrap_or_default());
             }
             files
-        }
-    }
-}
-
-/// Counts events by category. Categories come from other machines, so only so many get a label.
-#[derive(Default)]
-pub struct Categories(Mutex<HashMap<Vec<u8>, Metric, foldhash::fast::RandomState>>);
-
-impl Categories {
-    pub fn count(spool: &Spool) -> Arc<Categories> {
-        let categories = Arc::new(Categories::default());
-        spool.observe(Arc::<Categories>::downgrade(&categories));
-        categories
-    }
-}
-
-impl Observer for Categories {
-    fn committed(&self, stored: &Stored) {
-        const MOST: usize = 200;
-        let (mut counters, mut others) = (self.0.lock(), 0);
-        for (category, events) in stored.frame.census() {
-            if counters.len() < MOST && category.len() <= 200 && !counters.contains_key(category) {
-                counters.insert(
-                    category.to_vec(),
-                    metrics::CATEGORY.with(&[&observe::inert(&String::from_utf8_lossy(category))]),
-                );
-            }
-            match counters.get(category) {
-                Some(counter) => counter.add(events),
-                None => others += events,
-            }
-        }
-        if others > 0 {
-            metrics::CATEGORY.with(&["(other)"]).add(others);
         }
     }
 }

@@ -87,10 +87,8 @@ fn accept(input: &Batch, output: Output, keep_failed: bool) -> Result<Filtered> 
 
     let (mut events, mut failed) = (input.events().zip(0..), Vec::new());
     for alike in failures.chunk_by(|a, b| a.reason == b.reason) {
-        let mut builder = BatchBuilder::default();
         let picked = alike.iter().filter_map(|failure| events.find(|(_, index)| *index == failure.event));
-        picked.for_each(|(event, _)| builder.push_event(&event));
-        failed.push((builder.finish(input.shared.clone()), alike[0].reason.clone()));
+        failed.push((Batch::of(&input.shared, picked.map(|(event, _)| event)), alike[0].reason.clone()));
     }
     let kept = failures.iter().zip(failed.iter().flat_map(|(batch, _)| batch.events())).filter(|_| keep_failed);
     let mut kept = kept.peekable();

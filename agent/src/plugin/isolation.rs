@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use edge_agent_wasm_host::{Fault, Instance, Limits, Observer, Plugin, World};
 
-use crate::event::{Batch, BatchBuilder, Event};
+use crate::event::{Batch, Event};
 
 /// After this many failures in a row, events between two that fail are not tried.
 const HOPELESS: u32 = 64;
@@ -53,11 +53,7 @@ impl Runner {
             return vec![(batch, Ok(result))];
         }
         let events = Vec::from_iter(batch.events());
-        let piece = |events: &[Event]| {
-            let mut builder = BatchBuilder::default();
-            events.iter().for_each(|event| builder.push_event(event));
-            builder.finish(batch.shared.clone())
-        };
+        let piece = |events: &[Event]| Batch::of(&batch.shared, events.iter().copied());
         let (mut pieces, mut next, mut stride) = (Vec::new(), 0, 1);
         while next < events.len() {
             let probe = (next + stride - 1).min(events.len() - 1);

@@ -23,6 +23,7 @@ pub struct Bookmark {
     /// without reading them; those after it are counted as they are committed.
     counted_from: Position,
     pub owed: Metric,
+    inherited: Metric,
 }
 
 impl Bookmark {
@@ -39,6 +40,7 @@ impl Bookmark {
             hold: Mutex::new(Some(reader.hold())),
             counted_from: spool.head(),
             owed: Metric::default(),
+            inherited: metrics::INHERITED.with(&[]),
         };
         // One that lay past the end of a damaged spool must not come back.
         if saved.is_some_and(|saved| saved != reader.position()) {
@@ -59,7 +61,7 @@ impl Bookmark {
         if position > self.counted_from {
             self.owed.subtract(events);
         } else {
-            metrics::INHERITED.with(&[]).subtract(position.events.saturating_sub(before.events + events));
+            self.inherited.subtract(position.events.saturating_sub(before.events + events));
         }
     }
 

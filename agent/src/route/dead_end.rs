@@ -18,6 +18,7 @@ impl Store for DeadEnd {
         if inlet.is_repeat("", &mark) {
             return receipt(inlet.skip(parcel.frame.events()));
         }
+        parcel.diverted.add(parcel.frame.events());
         metrics::DEAD.with(&[]).add(parcel.frame.events());
         receipt(inlet.append("", &mark, parcel.floor, labelled(&parcel.frame)))
     }

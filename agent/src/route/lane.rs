@@ -13,8 +13,9 @@ use super::plan::Leg;
 use crate::dead_letters;
 use crate::delivery::{Lease, Parcel, Receipt, WINDOW_FRAMES};
 use crate::event::{Codec, Frame};
-use crate::process::{Crew, blocking};
+use crate::observe::metrics::Metric;
 use crate::spool::{Position, Spool};
+use crate::task::{Crew, blocking};
 
 /// How many bytes of frames a store may hold unconfirmed.
 const WINDOW_BYTES: usize = 4 << 20;
@@ -33,12 +34,13 @@ pub struct Lane {
     spool: Spool,
     destination: Destination,
     window: Arc<Semaphore>,
+    diverted: Metric,
 }
 
 impl Lane {
     pub fn new(spool: Spool, destination: Destination) -> Lane {
         let window = if destination.codec == Codec::Plain { WINDOW_BYTES } else { LINK_WINDOW_BYTES };
-        Lane { spool, destination, window: Arc::new(Semaphore::new(window)) }
+        Lane { spool, destination, window: Arc::new(Semaphore::new(window)), diverted: Metric::default() }
     }
 
     /// After `winding_down` it sends no more, and ends once all that was sent is confirmed.
@@ -69,7 +71,14 @@ impl Lane {
                 let lease = Lease::new(self.window.clone().acquire_many_owned(size).await.expect("never closed"));
                 let (events, weak) = (frame.events(), Arc::downgrade(&lease));
                 let floor = bookmark.position().seq;
-                let receipt = self.destination.store.send(Parcel::new(&stored, frame, leg.id, floor, lease));
+                let receipt = self.destination.store.send(Parcel::new(
+                    &stored,
+                    frame,
+                    leg.id,
+                    floor,
+                    self.diverted.clone(),
+                    lease,
+                ));
                 parcel = Some((receipt, events, weak));
             }
             slot.send(Sent { end: reader.position(), parcel });
@@ -94,7 +103,9 @@ impl Lane {
             syncing(bookmark, &mut sync_at, receipt).await;
             // A store that the frame was taken back from may still hold it.
             lease.upgrade().inspect(|lease| lease.end());
-            self.destination.delivered.add(events);
+            let diverted = self.diverted.get().min(events);
+            self.diverted.subtract(diverted);
+            self.destination.delivered.add(events - diverted);
             bookmark.advance(end, events);
             bookmark.save();
             sync_at.get_or_insert_with(|| Instant::now() + SYNC_DELAY);

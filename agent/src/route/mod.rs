@@ -19,8 +19,8 @@ use crate::delivery::{Inlet, Store};
 use crate::disk;
 use crate::event::Codec;
 use crate::observe::metrics::{self, Metric};
-use crate::process::Crew;
 use crate::spool::{Observer, Position, Spool, Stored};
+use crate::task::Crew;
 use bookmark::Bookmark;
 use lane::Lane;
 use plan::{Leg, Plan};
@@ -131,6 +131,18 @@ impl Router {
             let legs = legs.map(|leg| (leg.clone(), self.bookmarks[&leg.id].clone())).collect();
             crew.spawn_until_stop(Lane::new(self.spool.clone(), destination).run(legs, winding_down.clone()));
         }
+    }
+
+    /// Runs only the lane to the dead letters, until it has caught up. No other lane may be running.
+    pub async fn drain_dead_end(&self) {
+        let (crew, winding_down) = (Crew::new(), CancellationToken::new());
+        self.start(BTreeMap::new(), &crew, &winding_down);
+        while self.backlog().iter().any(|backlog| backlog.store == dead_end::NAME) {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        winding_down.cancel();
+        crew.ended().await;
+        self.sync();
     }
 
     fn position(&self, leg: &Leg) -> Position {

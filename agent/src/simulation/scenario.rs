@@ -17,8 +17,8 @@ use crate::config::Config;
 use crate::event::tests::batch;
 use crate::event::{Codec, Frame, SECOND};
 use crate::pipeline::{Blueprint, Pipeline};
-use crate::process::Crew;
 use crate::spool::{Cursor, Entry, Spool};
+use crate::task::Crew;
 
 const LINES: u64 = 100;
 const CATEGORIES: [&str; 2] = ["a", "b"];

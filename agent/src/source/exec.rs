@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::child::{self, Group};
 use super::funnel::Funnel;
-use super::lines::{Charset, Joiner, Multiline, Splitter};
+use super::lines::{Charset, Multiline};
 use super::stream::{Lines, Reader};
 use super::{Prepared, Site};
 use crate::observe::Problem;
-use crate::process::Backoff;
 use crate::settings::Period;
+use crate::task::Backoff;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -63,10 +63,7 @@ impl CommandLine {
 impl Settings {
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
         ensure!(!self.command.words().is_empty(), "`command` is empty; name a program");
-        let lines = Lines::new(
-            Splitter::new(site.max_event_size, self.encoding),
-            Joiner::new(None, self.multiline.clone(), site.max_event_size),
-        );
+        let lines = Lines::of(site, self.encoding, self.multiline.clone());
         let (settings, dir) = (self.clone(), site.origin.dir());
         Ok(Prepared::new(move |post| {
             let subject = format!("source {}", post.intake.name());

@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Intake;
 use crate::event::Batch;
-use crate::process::Crew;
 use crate::spool::{Cursor, Synced};
+use crate::task::Crew;
 
 const QUEUE_LIMIT: usize = 1 << 20;
 /// A trickle becomes a frame at most this often.

@@ -13,13 +13,13 @@ use tokio::process::{ChildStdout, Command};
 use super::child::{self, Group};
 use super::funnel::Funnel;
 use super::lines::push_within;
-use super::syslog::SEVERITIES;
 use super::{Prepared, Site, StartAt};
+use crate::event::SEVERITIES;
 use crate::event::{Attribute, BatchBuilder, HOST_HEADER, SECOND, now};
 use crate::observe::Problem;
-use crate::process::Backoff;
 use crate::settings::List;
 use crate::spool::Cursor;
+use crate::task::Backoff;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -81,12 +81,12 @@ impl Settings {
             let mut orphans = spool
                 .cursors(b"journald/")
                 .into_iter()
-                .filter(|(key, _)| !post.sources.keys().any(|other| key[9..] == *other.as_bytes()));
+                .filter(|(key, _)| !post.sources.globs.keys().any(|other| key[9..] == *other.as_bytes()));
             let (inherited, mut cursors) = match spool.cursor(key.as_bytes()) {
                 Some(own) => (Some(own), Vec::new()),
-                None => {
-                    orphans.next().map_or((None, Vec::new()), |(old, place)| (Some(place), vec![Cursor::forget(old)]))
-                }
+                None => orphans.next().map_or((None, Vec::new()), |(old, place)| {
+                    (Some(place), Vec::from_iter((!post.sources.has_gaps).then(|| Cursor::forget(old))))
+                }),
             };
             let place =
                 inherited.unwrap_or(Place::Since(if settings.start_at == StartAt::End { now() / 1000 } else { 1 }));

@@ -19,8 +19,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::observe::{metrics, warn_rarely};
-use crate::process::Crew;
 use crate::settings::{Address, Origin, Place, text_setting};
+use crate::task::Crew;
 use crate::wire::Stream;
 use crate::wire::deflate::Deflate;
 use crate::wire::tls::{self, Identity};

@@ -35,8 +35,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::event::{AGENT_HEADER, Attribute, DEFAULT_CATEGORY, HOST_HEADER, Shared};
 use crate::interceptor;
-use crate::process::Crew;
 use crate::settings::{Origin, Size};
+use crate::task::Crew;
 use crate::wire::tls;
 pub use intake::{Deliverable, Intake, Processor};
 use listener::Endpoint;
@@ -53,7 +53,7 @@ pub enum StartAt {
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "source")]
 pub struct Settings {
-    /// Its name in messages and metrics. The default comes from what it reads.
+    /// Its name in messages and metrics. The default comes from what it reads, and its category.
     pub name: Option<String>,
     /// The category of its events; `default` by default. Scribe's and Kids' clients name their own.
     pub category: Option<String>,
@@ -129,7 +129,19 @@ pub struct Post {
 }
 
 /// Each source, with the files that it follows if it does.
-pub type Roster = BTreeMap<String, Option<Arc<taildir::Globs>>>;
+#[derive(Default)]
+pub struct Roster {
+    pub globs: BTreeMap<String, Option<Arc<taildir::Globs>>>,
+    /// A fragment is skipped, so a cursor that belongs to none of these may yet be needed.
+    pub has_gaps: bool,
+}
+
+impl Roster {
+    fn followers(&self, path: &std::path::Path) -> Vec<&str> {
+        let followers = self.globs.iter().filter(|(_, globs)| globs.as_ref().is_some_and(|globs| globs.covers(path)));
+        followers.map(|(name, _)| name.as_str()).collect()
+    }
+}
 
 /// How far the sources of a `--once` run have come.
 #[derive(Default)]
@@ -146,19 +158,36 @@ pub struct Prepared {
     pub endpoints: Vec<Endpoint>,
     /// A digest of its certificates, so that a reload sees when they change.
     pub credentials: Option<String>,
+    /// How many copies of its interceptors can run side by side.
+    pub copies: usize,
     pub globs: Option<Arc<taildir::Globs>>,
     pub start: Box<dyn FnOnce(Post) -> Result<()> + Send>,
 }
 
 impl Prepared {
     fn new(start: impl FnOnce(Post) -> Result<()> + Send + 'static) -> Prepared {
-        Prepared { endpoints: Vec::new(), credentials: None, globs: None, start: Box::new(start) }
+        Prepared { endpoints: Vec::new(), credentials: None, copies: 1, globs: None, start: Box::new(start) }
     }
 }
 
 impl Settings {
-    pub fn name(&self) -> String {
-        self.name.clone().unwrap_or_else(|| match &self.kind {
+    /// `included` says that it is from a fragment.
+    pub fn name(&self, included: bool) -> String {
+        self.name.clone().unwrap_or_else(|| {
+            // No two listen in one place, but two may read one file or run one program.
+            let may_have_twin = matches!(
+                self.kind,
+                Kind::Taildir(_) | Kind::Spooldir(_) | Kind::Exec(_) | Kind::Kafka(_) | Kind::Journald(_)
+            );
+            let category = self.category.as_ref().filter(|_| may_have_twin).map(|category| format!(" [{category}]"));
+            let file = self.origin.file.file_name().filter(|_| included && matches!(self.kind, Kind::Exec(_)));
+            let file = file.map(|file| format!(" in {}", file.display()));
+            String::from_iter([Some(self.input()), category, file].into_iter().flatten())
+        })
+    }
+
+    fn input(&self) -> String {
+        match &self.kind {
             Kind::Taildir(taildir) => format!("taildir:{}", taildir.paths.iter().min().map_or("", String::as_str)),
             Kind::Spooldir(spooldir) => format!("spooldir:{}", spooldir.dir.display()),
             Kind::Exec(exec) => format!("exec:{}", exec.command.summary()),
@@ -171,7 +200,7 @@ impl Settings {
             Kind::Kafka(kafka) => format!("kafka:{}", kafka.topics.join(",")),
             Kind::Journald(journald) => journald.default_name(),
             Kind::Stdin(_) => "stdin".into(),
-        })
+        }
     }
 
     /// What all of its events start with.

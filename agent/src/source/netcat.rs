@@ -36,11 +36,12 @@ pub struct Settings {
 impl Settings {
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
         let Settings { verify_clients, max_connections, idle_timeout, ack, .. } = *self;
-        let options = Options { tls: self.tls.as_ref(), verify_clients, max_connections, idle_timeout, ack };
+        let options = Options { tls: self.tls.as_ref(), verify_clients, max_connections, idle_timeout };
         socket::prepare(
             Splitter::new(site.max_event_size, self.encoding),
             vec![self.listen.endpoint(site.origin, false)],
             options,
+            ack,
             site,
         )
     }

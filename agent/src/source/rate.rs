@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::settings::{Size, text_setting};
 
 /// How much a source reads at once when nothing limits it.
-pub const READ_SIZE: usize = 256 << 10;
+const READ_SIZE: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rate {

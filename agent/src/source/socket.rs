@@ -11,7 +11,7 @@ use super::funnel::Funnel;
 use super::listener::{Connection, Door, Endpoint, ip_of};
 use super::stream::{Framing, Reader, Sender};
 use super::{Prepared, Site};
-use crate::event::{Batch, BatchBuilder};
+use crate::event::{Batch, BatchBuilder, is_piece};
 use crate::observe;
 use crate::settings::Period;
 use crate::wire::tls;
@@ -34,7 +34,6 @@ pub struct Options<'a> {
     pub verify_clients: Option<bool>,
     pub max_connections: Option<std::num::NonZeroUsize>,
     pub idle_timeout: Option<Period>,
-    pub ack: bool,
 }
 
 impl Options<'_> {
@@ -51,11 +50,17 @@ impl Options<'_> {
     }
 }
 
-pub fn prepare(protocol: impl Protocol, endpoints: Vec<Endpoint>, options: Options, site: &Site) -> Result<Prepared> {
+pub fn prepare(
+    protocol: impl Protocol,
+    endpoints: Vec<Endpoint>,
+    options: Options,
+    ack: bool,
+    site: &Site,
+) -> Result<Prepared> {
     let datagrams = endpoints.iter().any(|endpoint| endpoint.datagrams);
     let plain = options.tls.is_none_or(|choice| matches!(choice, tls::Choice::Switch(false)));
-    ensure!(!datagrams || (plain && !options.ack), "datagrams have no `tls` and no `ack`; listen on TCP");
-    let ((door, credentials), idle_timeout, ack) = (options.door(site)?, options.idle_timeout(), options.ack);
+    ensure!(!datagrams || (plain && !ack), "datagrams have no `tls` and no `ack`; listen on TCP");
+    let ((door, credentials), idle_timeout) = (options.door(site)?, options.idle_timeout());
     let own = endpoints.clone();
     let prepared = Prepared::new(move |post| {
         let funnel = Funnel::new(post.intake, &post.crew);
@@ -90,9 +95,7 @@ async fn serve(
     reader.idle_timeout = Some(idle_timeout);
     let mut replying = ack;
     while let Some(batches) = reader.next(share(BUFFERS), funnel.crew.stopping()).await {
-        let pieces = |batch: &Batch| {
-            batch.events().filter(|event| !event.note.is_empty() && event.header(b"partial").is_some()).count()
-        };
+        let pieces = |batch: &Batch| batch.events().filter(|event| is_piece(event.note)).count();
         let lines: usize = batches.iter().filter(|_| replying).map(|batch| batch.len() - pieces(batch)).sum();
         if lines == 0 {
             funnel.send(batches, Vec::new()).await;

@@ -14,12 +14,11 @@ use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::files::{Content, Fingerprint, Inode, Stamp, WINDOW, Watch, unreadable};
-use super::lines::{Charset, Held, Joiner, Joining, Multiline, Splitter};
+use super::files::{Content, Fingerprint, Inode, Problems, Stamp, WINDOW, Watch, unreadable};
+use super::lines::{Charset, Held, Joining, Multiline};
 use super::stream::{Framing, Lines};
 use super::{Post, Prepared, Site};
 use crate::event::{Attribute, Batch, Nanos, SECOND, now};
-use crate::observe::Problem;
 use crate::settings::List;
 use crate::spool::Cursor;
 use crate::{disk, wildcard};
@@ -69,10 +68,7 @@ impl Settings {
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
         let suffix = self.suffix.clone().unwrap_or(".COMPLETED".into());
         ensure!(!suffix.is_empty() && !suffix.contains('/'), "`suffix` is part of a name, such as \".done\"");
-        let lines = Lines::new(
-            Splitter::new(site.max_event_size, self.encoding),
-            Joiner::new(None, self.multiline.clone(), site.max_event_size),
-        );
+        let lines = Lines::of(site, self.encoding, self.multiline.clone());
         let settings = Settings { dir: site.origin.resolve(&self.dir), ..self.clone() };
         Ok(Prepared::new(move |post| {
             let (crew, prefix) = (post.crew.clone(), format!("spooldir/{}\0", settings.dir.display()));
@@ -83,6 +79,7 @@ impl Settings {
                 .into_iter()
                 .map(|(_, file)| (file.inode, file))
                 .collect();
+            let problems = Problems::new(format!("source {}", post.intake.name()));
             let reader = Reader {
                 subject: format!("source {}", post.intake.name()),
                 settings,
@@ -91,7 +88,7 @@ impl Settings {
                 post,
                 prefix,
                 known,
-                problems: HashMap::new(),
+                problems,
             };
             crew.clone().spawn_thread("spooldir", async move { _ = crew.unless_stopping(reader.run()).await });
             Ok(())
@@ -126,7 +123,7 @@ struct Reader {
     subject: String,
     prefix: String,
     known: HashMap<Inode, Progress>,
-    problems: HashMap<PathBuf, Problem>,
+    problems: Problems,
 }
 
 impl Reader {
@@ -143,11 +140,7 @@ impl Reader {
             for group in files.chunks(FILES_AT_ONCE) {
                 unsettled |= self.take(group, &mut troubles).await;
             }
-            let troubles = HashMap::<_, _>::from_iter(troubles.into_iter().take(100));
-            self.problems.extract_if(|path, _| !troubles.contains_key(path)).for_each(|(_, problem)| problem.clear());
-            troubles.iter().for_each(|(path, cause)| {
-                self.problems.entry(path.clone()).or_insert_with(|| Problem::new(&self.subject)).raise(cause)
-            });
+            self.problems.replace(troubles.iter().cloned().collect());
             if let Some(progress) = &self.post.once {
                 if !unsettled {
                     return troubles.iter().for_each(|_| progress.fail());

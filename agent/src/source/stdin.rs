@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::funnel::Funnel;
-use super::lines::{Charset, Joiner, Multiline, Splitter};
+use super::lines::{Charset, Multiline};
 use super::stream::{Lines, Reader};
 use super::{Prepared, Site};
 
@@ -20,10 +20,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn prepare(&self, site: &Site) -> Result<Prepared> {
-        let lines = Lines::new(
-            Splitter::new(site.max_event_size, self.encoding),
-            Joiner::new(None, self.multiline.clone(), site.max_event_size),
-        );
+        let lines = Lines::of(site, self.encoding, self.multiline.clone());
         Ok(Prepared::new(move |post| {
             let (reader, crew) =
                 (Reader::new(tokio::io::stdin(), lines, Funnel::new(post.intake, &post.crew)), post.crew.clone());

@@ -8,8 +8,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::funnel::Funnel;
-use super::lines::{Held, Joiner, Joining, PARTIAL, Splitter};
-use crate::event::{Attribute, Batch, BatchBuilder, HOST_HEADER, Shared};
+use super::lines::{Charset, Held, Joiner, Joining, Multiline, Splitter};
+use crate::event::{Attribute, Batch, BatchBuilder, HOST_HEADER, PARTIAL, Shared};
 use crate::wire::tls;
 
 /// Room before each read for the line that the last one left unfinished.
@@ -54,6 +54,10 @@ pub struct Lines {
 }
 
 impl Lines {
+    pub fn of(site: &super::Site, encoding: Option<Charset>, multiline: Option<Multiline>) -> Lines {
+        Lines::new(Splitter::new(site.max_event_size, encoding), Joiner::new(None, multiline, site.max_event_size))
+    }
+
     pub fn new(splitter: Splitter, joiner: Option<Joiner>) -> Lines {
         Lines { splitter, joiner, held: Held::default(), joining: Joining::default() }
     }

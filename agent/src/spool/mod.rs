@@ -189,7 +189,7 @@ impl Spool {
         });
         let mut writer = writer::Writer::new(name, core.clone());
         writer.check_room();
-        *core.writer.lock() = crate::process::detach("spool", async move { (writer.run().await, drop(lock)).0 });
+        *core.writer.lock() = crate::task::detach("spool", async move { (writer.run().await, drop(lock)).0 });
         Ok(Spool(core))
     }
 

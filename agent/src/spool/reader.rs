@@ -156,7 +156,7 @@ impl Reader {
             }
             anyhow::Ok((Some(scanner), frames))
         };
-        (self.scanner, self.loaded) = crate::process::blocking(load).await?;
+        (self.scanner, self.loaded) = crate::task::blocking(load).await?;
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use super::mailbox::Delivery;
 use super::{Prepared, Site, compose};
 use crate::dead_letters;
-use crate::delivery::{Health, Parcel, Receipt, Store};
+use crate::delivery::{Parcel, Store};
 use crate::event::{Batch, Codec, Frame};
 use crate::plugin::{self, OnError, Runner, World};
 use crate::settings::Origin;
@@ -269,25 +269,12 @@ impl Sorter {
             }
         }
         refused.extend(failed);
+        parcel.diverted.add(assigned.iter().filter(|bucket| bucket.is_none()).count() as u64);
         let mut assigned = assigned.into_iter();
         Frame::partition(batches, self.codec, |event| {
             event.body = self.keys.split(event.body).filter(|_| self.keys.remove).map_or(event.body, |(_, rest)| rest);
             assigned.next().flatten()
         })
-    }
-}
-
-/// Tells the stores below a buffer which bucket they serve, since a spool does not keep that.
-pub struct Numbered(pub Option<u32>, pub Arc<dyn Store>);
-
-impl Store for Numbered {
-    fn send(&self, mut parcel: Parcel) -> Receipt {
-        parcel.bucket = self.0;
-        self.1.send(parcel)
-    }
-
-    fn health(&self) -> Health {
-        self.1.health()
     }
 }
 

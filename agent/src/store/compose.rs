@@ -7,7 +7,7 @@ use crate::delivery::{Health, Receipt};
 /// A health that follows the children's: up when `enough` says so of how many are up.
 pub fn combined_health(
     mut children: Vec<Health>,
-    crew: &crate::process::Crew,
+    crew: &crate::task::Crew,
     enough: impl Fn(usize) -> bool + Send + 'static,
 ) -> Health {
     let (report, health) = watch::channel(true);

@@ -74,7 +74,7 @@ fn printer(name: &'static str, print: impl Fn(&Batch) -> io::Result<()> + Send +
             }
         };
         // In a crew that nobody waits for, since a reader that is stuck must not hold up a reload.
-        crate::process::Crew::new().spawn_thread(name, async move { _ = crew.unless_stopping(work).await });
+        crate::task::Crew::new().spawn_thread(name, async move { _ = crew.unless_stopping(work).await });
         Ok(store)
     })
 }

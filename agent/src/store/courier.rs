@@ -9,16 +9,17 @@ use tokio::time::{Instant, sleep};
 use super::mailbox::{self, Delivery, Mailbox};
 use super::{Prepared, Site};
 use crate::dead_letters;
-use crate::event::{Batch, BatchBuilder, Event};
-use crate::process::Backoff;
+use crate::event::{Batch, Event};
 use crate::spool::Spool;
+use crate::task::Backoff;
 
 pub trait Courier: Send + 'static {
     /// Finds out what it can about the other side without sending events.
     fn check(&mut self) -> impl Future<Output = anyhow::Result<()>> + Send;
 
-    /// On a failure, `events` keeps those that are not known to be stored.
-    fn send(&mut self, events: &mut Vec<Event>) -> impl Future<Output = Result<(), Failure>> + Send;
+    /// Returns how many the other side threw away without saying which. On a failure, `events`
+    /// keeps those that are not known to be stored.
+    fn send(&mut self, events: &mut Vec<Event>) -> impl Future<Output = Result<u64, Failure>> + Send;
 }
 
 pub enum Failure {
@@ -111,9 +112,11 @@ impl<C: Courier> Driver<C> {
         let batches = Vec::from_iter(load.iter().flat_map(|it| dead_letters::unpack_or_count(&it.parcel.frame)));
         let (mut portions, mut refused, mut worked) = (self.portion.cut(&batches), Vec::new(), Instant::now());
         portions.reverse();
+        let diverted = &load[0].parcel.diverted;
         while let Some(mut events) = portions.pop() {
             let wait = match self.courier.send(&mut events).await {
-                Ok(()) => {
+                Ok(lost) => {
+                    diverted.add(lost);
                     self.mailbox.condition.up();
                     self.backoff.reset();
                     worked = Instant::now();
@@ -146,7 +149,8 @@ impl<C: Courier> Driver<C> {
             portions.push(events);
         }
         for alike in refused.chunk_by(|a, b| a.0 == b.0) {
-            let batches = alike.iter().flat_map(|(_, batches)| batches.clone()).collect();
+            let batches = Vec::from_iter(alike.iter().flat_map(|(_, batches)| batches.clone()));
+            diverted.add(batches.iter().map(|batch| batch.len() as u64).sum());
             dead_letters::refuse(&self.dead, batches, &alike[0].0).await;
         }
         true
@@ -171,10 +175,6 @@ impl Portion {
 }
 
 fn copy(events: &[Event]) -> Vec<Batch> {
-    let batches = events.chunk_by(|a, b| std::ptr::eq(a.shared, b.shared)).map(|run| {
-        let mut builder = BatchBuilder::default();
-        run.iter().for_each(|event| builder.push_event(event));
-        builder.finish(run[0].shared.clone())
-    });
-    batches.collect()
+    let runs = events.chunk_by(|a, b| std::ptr::eq(a.shared, b.shared));
+    runs.map(|run| Batch::of(run[0].shared, run.iter().copied())).collect()
 }

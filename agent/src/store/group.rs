@@ -16,9 +16,9 @@ use super::mailbox::Delivery;
 use super::{Prepared, Site, compose};
 use crate::delivery::{Health, Parcel, Receipt, Store};
 use crate::event::Codec;
-use crate::process::Crew;
 use crate::route::Categories;
 use crate::settings::Period;
+use crate::task::Crew;
 use crate::{dead_letters, wildcard};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -30,9 +30,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::delivery::Store;
 use crate::event::Codec;
-use crate::process::Crew;
 use crate::settings::{List, Origin};
 use crate::spool::Spool;
+use crate::task::Crew;
 use crate::wire::tls;
 pub use buffer::Buffers;
 pub use remote::inherit;
@@ -64,7 +64,7 @@ pub enum Kind {
     /// Writes files in HDFS, each event exactly once. `rotate_size` is 1 GiB by default, and the working suffix `.tmp`.
     Hdfs(Box<remote::hdfs::Settings>),
     /// Writes objects in S3, each event exactly once. `rotate_size` is 128 MiB by default, and `rotate_every` 5m.
-    /// An object appears whole, so it has no working name.
+    /// An object appears whole, so it takes no `in_progress_prefix` or `in_progress_suffix`.
     S3(Box<remote::s3::Settings>),
     /// Produces to Kafka.
     Kafka(Box<kafka::Settings>),
@@ -244,20 +244,22 @@ pub fn distinct_names(stores: &[Settings]) -> Vec<String> {
     crate::settings::distinct_names(stores.iter().map(|store| (store.name(), detail(store))).collect())
 }
 
-/// Refuses two `file` stores that would write the same files in different ways.
+/// Refuses two stores that would write the same files in different ways.
 pub fn check_overlaps(stores: &[Settings]) -> Result<()> {
     let mut places = HashMap::new();
-    for store in stores.iter().flat_map(Settings::family) {
-        if let Kind::File(file) = &store.kind {
-            let (settings, first) =
-                places.entry(store.origin.resolve(file.path.text())).or_insert((format!("{file:?}"), &store.origin));
-            let same = *settings == format!("{file:?}");
-            ensure!(
-                same,
-                "{}: the store at {first} has the same path and other settings; give each a path of its own",
-                store.origin
-            );
-        }
+    for (top, store) in stores.iter().flat_map(|top| top.family().into_iter().map(move |store| (top, store))) {
+        let place = match &store.kind {
+            Kind::File(file) => Some(store.origin.resolve(file.path.text())),
+            _ => remote::dir_name(store, &top.categories).map(PathBuf::from),
+        };
+        let Some(place) = place else { continue };
+        let own = format!("{:?}", store.kind);
+        let (settings, first) = places.entry(place).or_insert((own.clone(), &store.origin));
+        ensure!(
+            *settings == own,
+            "{}: the store at {first} has the same path and other settings; give each a path of its own",
+            store.origin
+        );
     }
     Ok(())
 }

@@ -103,6 +103,7 @@ impl Multi {
 }
 
 fn give_up(events: u64) {
+    observe::metrics::ADDED.with(&["(routes)"]).add(events);
     observe::lose(events, "copy_given_up", "a child of a multi store with success = \"any\" is down");
 }
 

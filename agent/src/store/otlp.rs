@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, Response, Url};
+use reqwest::{Client, Url};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ use crate::event::Event;
 use crate::observe::{self, metrics, quote};
 use crate::settings::{Origin, Period, Secret, Size};
 use crate::wire::otlp;
-use crate::wire::outside::Trust;
+use crate::wire::outside::{Trust, start_of};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -86,13 +86,13 @@ impl Courier for Exporter {
         Ok(())
     }
 
-    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<(), Failure> {
+    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<u64, Failure> {
         let mut body = Vec::with_capacity(events.iter().map(|it| it.size() + it.shared.headers.len() + 48).sum());
         otlp::put_request(events, &mut body);
         if self.gzip {
             let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
             let compress = move || encoder.write_all(&body).and_then(|()| encoder.finish());
-            body = crate::process::blocking(compress).await.expect("compressing into memory does not fail");
+            body = crate::task::blocking(compress).await.expect("compressing into memory does not fail");
         }
         let sent = self.client.post(self.url.clone()).headers(self.headers.clone()).body(body).send().await;
         let response = sent.map_err(|error| {
@@ -100,19 +100,31 @@ impl Courier for Exporter {
             anyhow!("cannot send: {}", crate::wire::outside::cause(error.without_url()))
         })?;
         let (status, wait) = (response.status(), retry_after(response.headers()));
+        let is_page =
+            response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/html"));
         let body = start_of(response).await;
+        if status.is_success() && is_page && !body.is_empty() {
+            return Err(anyhow!("it answers with a web page, such as a login; check `url` and `headers`").into());
+        }
         if status.is_success() {
             let (count, why) = otlp::rejected(&body).unwrap_or_default();
-            // The others are stored, and it does not say which these are.
+            let count = count.min(events.len() as u64);
             if count > 0 {
-                let count = count.min(events.len() as u64);
-                observe::lose(count, "otlp_rejected", format_args!("the receiver says {}", self.tell(why.as_bytes())));
+                observe::lose(
+                    count,
+                    "otlp_rejected",
+                    format_args!("the receiver rejects them {}", self.tell(why.as_bytes())),
+                );
             }
-            return Ok(());
+            return Ok(count);
         }
         let cause = format!("it answers {status} {}", self.tell(otlp::status_message(&body).unwrap_or(&body)));
         Err(match status.as_u16() {
             429 | 502..=504 => Failure::Busy(cause, wait),
+            // Go's and nginx's answer to `http://` on a TLS port is not about the events.
+            400 if self.url.scheme() == "http" && memchr::memmem::find(&body, b"HTTPS").is_some() => {
+                Failure::Down(anyhow!("{cause}; should `url` begin with https://?"))
+            }
             400 | 413 | 422 => Failure::Suspect(cause),
             // The specification would give these up, but a login or an address can be put right.
             _ => Failure::Down(anyhow!(cause)),
@@ -126,16 +138,6 @@ impl Exporter {
         let long = self.secrets.iter().filter(|secret| secret.len() >= 4);
         quote(long.fold(words, |words, secret| words.replace(secret, "[secret]")).as_bytes())
     }
-}
-
-async fn start_of(mut response: Response) -> Vec<u8> {
-    let mut body = Vec::new();
-    while body.len() < 64 << 10
-        && let Ok(Some(chunk)) = response.chunk().await
-    {
-        body.extend(chunk);
-    }
-    body
 }
 
 /// Seconds or a date.

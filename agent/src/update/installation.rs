@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use super::archive;
 use super::fetch::{Contents, binary_of};
 use super::manifest::{Artifact, Release};
-use crate::config::places;
 use crate::disk;
 use crate::wire::native::Rollout;
 
@@ -56,10 +55,6 @@ pub struct Installation {
 }
 
 impl Installation {
-    pub fn of(central: bool) -> Installation {
-        Installation { dir: Path::new(places::SYSTEM_DATA).join("updates").join(places::tier(central)) }
-    }
-
     pub fn state(&self) -> State {
         fs::read(self.dir.join("state.json"))
             .ok()

@@ -44,6 +44,12 @@ pub struct Release {
     pub files: Option<Artifact>,
 }
 
+impl Release {
+    pub fn artifacts(&self) -> impl Iterator<Item = &Artifact> {
+        self.binaries.values().chain(&self.files)
+    }
+}
+
 /// It lies beside the manifest, under its hash.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Artifact {
@@ -121,8 +127,10 @@ fn read(signed: Value) -> Result<Manifest> {
         signed["format"]
     );
     let manifest: Manifest = serde_json::from_value(signed).context("the manifest is malformed")?;
-    let mut artifacts = manifest.releases.iter().flat_map(|release| release.binaries.values().chain(&release.files));
-    ensure!(artifacts.all(|artifact| is_hash(&artifact.sha256)), "the manifest is malformed");
+    ensure!(
+        manifest.releases.iter().flat_map(Release::artifacts).all(|artifact| is_hash(&artifact.sha256)),
+        "the manifest is malformed"
+    );
     Ok(manifest)
 }
 

@@ -1,13 +1,11 @@
-//! A fleet that updates itself: signed releases in a static directory, and the updater that
-//! installs them, watches them, and takes them back.
+//! Signed releases: how they are published, fetched and kept on a host.
 
 mod archive;
+pub mod command;
 pub mod fetch;
 pub mod installation;
 pub mod manifest;
 pub mod publish;
-mod service;
-pub mod updater;
 
 use std::path::PathBuf;
 
@@ -33,7 +31,7 @@ pub struct Settings {
 }
 
 /// What a binary runs on, as releases name it.
-pub fn own_target() -> String {
+fn own_target() -> String {
     format!("{}-linux", std::env::consts::ARCH)
 }
 

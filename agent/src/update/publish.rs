@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 
 use super::manifest::{self, Artifact, Manifest, Release};
-use super::{archive, own_target, service, target_of};
+use super::{archive, command, own_target, target_of};
 use crate::disk;
 use crate::event::{SECOND, now};
 
@@ -70,7 +70,7 @@ impl Directory {
             let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
             let target = target_of(&bytes).unwrap_or_else(own_target);
             if target == own_target() && release.version.is_none() {
-                let said = service::version_of(&std::path::absolute(path)?, None);
+                let said = command::version_of(&std::path::absolute(path)?, None);
                 release.version = Some(said.with_context(|| {
                     format!("{} does not say its version; is it edge-agent, and executable?", path.display())
                 })?);
@@ -118,9 +118,7 @@ impl Directory {
         disk::replace(&self.path.join(manifest::FILE_NAME), manifest.sign(&self.key).as_bytes(), 0o644)
             .with_context(|| format!("cannot write in {}", self.path.display()))?;
 
-        let artifacts = |releases: &[Release]| {
-            Vec::from_iter(releases.iter().flat_map(|release| release.binaries.values().chain(&release.files)).cloned())
-        };
+        let artifacts = |releases: &[Release]| Vec::from_iter(releases.iter().flat_map(Release::artifacts).cloned());
         let used = artifacts(&manifest.releases);
         artifacts(&dropped)
             .iter()

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
-use super::{Stream, tls};
+use super::{Closed, Stream, tls};
 use crate::delivery::Mark;
 
 pub const DEFAULT_PORT: u16 = 4545;
@@ -196,17 +196,6 @@ impl Link {
 }
 
 const STUCK: &str = "the other side has stopped reading";
-
-#[derive(Debug)]
-pub struct Closed;
-
-impl std::fmt::Display for Closed {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("the other side closed the connection")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 #[test]
 fn broken_messages_end_the_link() {

@@ -76,3 +76,14 @@ pub fn cause(error: impl Into<anyhow::Error>) -> String {
     let cause = error.into().root_cause().to_string();
     if cause.contains("InvalidContentType") { "it does not speak TLS; use http://".into() } else { cause }
 }
+
+/// Enough of an answer's body to tell what it says.
+pub async fn start_of(mut response: reqwest::Response) -> Vec<u8> {
+    let mut body = Vec::new();
+    while body.len() < 64 << 10
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        body.extend(chunk);
+    }
+    body
+}

@@ -7,9 +7,9 @@ use super::Framed;
 use crate::event::Event;
 use crate::event::packing::take_array;
 
-pub const CALL: u8 = 1;
+const CALL: u8 = 1;
 pub const REPLY: u8 = 2;
-pub const EXCEPTION: u8 = 3;
+const EXCEPTION: u8 = 3;
 
 pub const OK: i32 = 0;
 pub const TRY_LATER: i32 = 1;

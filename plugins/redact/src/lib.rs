@@ -26,37 +26,51 @@ impl Default for Config {
 
 type Finder = fn(&[u8], &mut Vec<Range<usize>>);
 
-fn redact(config: &mut Config, event: Event, out: &mut Output) -> Result {
-    let (body, found) = (event.body(), &mut config.found);
-    found.clear();
-    let kinds: [(_, _, Finder); 3] = [
-        (config.emails, "emails", find::emails),
-        (config.cards, "cards", find::cards),
-        (config.tokens, "tokens", find::tokens),
-    ];
-    for (_, counter, find) in kinds.into_iter().filter(|(wanted, ..)| *wanted) {
-        let before = found.len();
-        find(body, found);
-        if found.len() > before {
-            edge_agent_sdk::count(counter, (found.len() - before) as u64);
+impl Config {
+    /// Returns whether the text has any secret.
+    fn search(&mut self, text: &[u8]) -> bool {
+        self.found.clear();
+        let kinds: [(_, _, Finder); 3] = [
+            (self.emails, "emails", find::emails),
+            (self.cards, "cards", find::cards),
+            (self.tokens, "tokens", find::tokens),
+        ];
+        for (_, counter, find) in kinds.into_iter().filter(|(wanted, ..)| *wanted) {
+            let before = self.found.len();
+            find(text, &mut self.found);
+            if self.found.len() > before {
+                edge_agent_sdk::count(counter, (self.found.len() - before) as u64);
+            }
         }
+        !self.found.is_empty()
     }
-    if found.is_empty() {
-        out.keep();
-        return Ok(());
-    }
-    found.sort_by_key(|range| range.start);
-    out.emit_with(|out| {
+
+    /// Writes the text that was searched last, without what was found in it.
+    fn replace(&mut self, text: &[u8], out: &mut Vec<u8>) {
+        self.found.sort_by_key(|range| range.start);
         let mut copied = 0;
-        for range in found.iter() {
+        for range in &self.found {
             if range.start >= copied {
-                out.extend_from_slice(&body[copied..range.start]);
-                out.extend_from_slice(config.with.as_bytes());
+                out.extend_from_slice(&text[copied..range.start]);
+                out.extend_from_slice(self.with.as_bytes());
             }
             copied = copied.max(range.end);
         }
-        out.extend_from_slice(&body[copied..]);
-    });
+        out.extend_from_slice(&text[copied..]);
+    }
+}
+
+fn redact(config: &mut Config, event: Event, out: &mut Output) -> Result {
+    let body = event.body();
+    let mut emitted = if config.search(body) { out.emit_with(|out| config.replace(body, out)) } else { out.keep() };
+    // Sources copy parts of a message there, as syslog does its structured data.
+    for (name, value) in event.headers() {
+        if config.search(value.as_bytes()) {
+            let mut redacted = Vec::new();
+            config.replace(value.as_bytes(), &mut redacted);
+            emitted.set_header(&name, redacted);
+        }
+    }
     Ok(())
 }
 

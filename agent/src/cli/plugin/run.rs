@@ -131,7 +131,7 @@ fn apply(runner: &mut Runner, batch: Batch, arguments: &Arguments, totals: &mut 
             let body = batch.bodies.iter().next().unwrap_or_default();
             crate::observe::warn_rarely(
                 "failures",
-                format_args!("failed on {:?}: {reason}", String::from_utf8_lossy(&body[..body.len().min(200)])),
+                format_args!("failed on {:?}: {reason}", crate::observe::excerpt(body, 200)),
             );
         }
     }

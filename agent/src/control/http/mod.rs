@@ -21,8 +21,9 @@ use super::{Agent, Selection};
 use crate::config::Config;
 use crate::event::json::JsonWriter;
 use crate::event::{Batch, Event};
-use crate::process::{self, Crew};
+use crate::process::{self};
 use crate::source::listener::{Bound, Connection, Door, Endpoint};
+use crate::task::Crew;
 
 type Response = hyper::Response<UnsyncBoxBody<Bytes, std::io::Error>>;
 
@@ -168,7 +169,7 @@ async fn sample(agent: &Agent, selection: Selection) -> Vec<u8> {
     let _ = tokio::time::timeout(Duration::from_secs(1), gather).await;
     let (mut json, mut out) = (JsonWriter::default(), Vec::new());
     for event in batches.iter().flat_map(Batch::events).take(MOST) {
-        let text = String::from_utf8_lossy(&event.body[..event.body.len().min(SHOWN_BYTES)]);
+        let text = crate::observe::excerpt(event.body, SHOWN_BYTES);
         json.write_line(&Event { body: text.as_bytes(), ..event }, &mut out);
     }
     out

@@ -9,7 +9,7 @@ use hyper::body::Frame;
 use hyper::header;
 
 use super::Response;
-use crate::process::blocking;
+use crate::task::blocking;
 use crate::update::manifest;
 
 /// A piece at a time, since a whole fleet may be downloading.

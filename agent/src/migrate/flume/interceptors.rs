@@ -2,9 +2,10 @@
 
 use super::patterns::{named_groups, replacement, time_format};
 use super::type_of;
-use crate::migrate::draft::{Part, literal, table};
+use crate::migrate::draft::{Part, table};
 use crate::migrate::{Keys, Verdict};
 use crate::settings::Pattern;
+use crate::template::literal;
 
 const MILLIS: &str = "%s%3f";
 

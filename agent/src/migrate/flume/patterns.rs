@@ -2,7 +2,7 @@
 
 use regex::{Captures, Regex};
 
-use crate::migrate::draft::literal;
+use crate::template::literal;
 
 /// Replaces each match of a constant pattern.
 fn rewrite(pattern: &str, text: &str, with: impl FnMut(&Captures) -> String) -> String {

@@ -2,8 +2,9 @@
 
 use super::patterns::template;
 use super::{Wiring, type_of};
-use crate::migrate::draft::{Part, bytes, literal, millis, positive, seconds};
+use crate::migrate::draft::{Part, bytes, millis, positive, seconds};
 use crate::migrate::{Keys, Verdict};
+use crate::template::literal;
 
 pub fn translate(keys: &mut Keys, wiring: &Wiring) -> Part {
     let store = match type_of(keys).trim_end_matches("sink") {

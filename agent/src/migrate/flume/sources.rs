@@ -2,8 +2,9 @@
 
 use super::patterns::{glob, name_globs};
 use super::{Wiring, interceptors, type_of};
-use crate::migrate::draft::{Part, address, literal, millis, positive, table};
+use crate::migrate::draft::{Part, address, millis, positive, table};
 use crate::migrate::{Keys, Verdict};
+use crate::template::literal;
 
 const BATCHING: &str = "batchSize batchTimeout batchDurationMillis maxBatchCount backoffSleepIncrement maxBackoffSleep \
     maxBackoff threads workerThreads numProcessors readBufferSize pollDelay";
@@ -141,6 +142,13 @@ fn exec(keys: &mut Keys) -> Option<Part> {
     let (command, mut words) = (keys.require("command")?, keys.list("shell"));
     if command.starts_with("tail ") {
         keys.remark(Verdict::Note, "command", "a taildir source would lose and repeat nothing at a restart");
+    }
+    if words.is_empty() && command.contains("${") {
+        keys.remark(
+            Verdict::Unsupported,
+            "command",
+            "variables are not read in a list; write it as one string, for the shell",
+        );
     }
     if words.is_empty() {
         words.extend(command.split_whitespace().map(Into::into))

@@ -4,8 +4,9 @@ mod syntax;
 
 use anyhow::{Result, ensure};
 
-use super::draft::{Part, address, amount, bytes, literal, positive, seconds};
+use super::draft::{Part, address, amount, bytes, positive, seconds};
 use super::{Draft, Keys, Remarks, SECONDARY, Verdict};
+use crate::template::literal;
 use syntax::Block;
 
 const TIMES: [(&str, i64); 4] = [("s|sec", 1), ("m|min", 60), ("h|hour", 3600), ("d|day", 86_400)];

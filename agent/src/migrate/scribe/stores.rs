@@ -3,7 +3,8 @@
 use super::syntax::Block;
 use crate::migrate::SECONDARY;
 use crate::migrate::Verdict;
-use crate::migrate::draft::{Part, amount, bytes, literal, millis, positive, seconds};
+use crate::migrate::draft::{Part, amount, bytes, millis, positive, seconds};
+use crate::template::literal;
 
 const QUEUE_KEYS: &str = "target_write_size max_batch_size max_write_interval max_write_size must_succeed";
 const FILE_KEYS: &str = "file_path base_filename base_symlink_name create_symlink use_hostname_sub_directory \

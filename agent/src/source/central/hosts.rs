@@ -91,7 +91,7 @@ impl Hosts {
             tokio::select! { () = self.contact.notified() => {}, () = sleep(Duration::from_secs(60)), if connected => {} }
             sleep(Duration::from_secs(1)).await;
             let (hosts, began) = (self.clone(), tokio::time::Instant::now());
-            crate::process::blocking(move || hosts.save()).await;
+            crate::task::blocking(move || hosts.save()).await;
             sleep(began.elapsed() * 100).await;
         }
     }

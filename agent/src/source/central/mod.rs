@@ -3,8 +3,8 @@
 pub mod hosts;
 mod session;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -16,16 +16,14 @@ use super::listener::{Door, Listen};
 use super::{Intake, Prepared};
 use crate::delivery::Inlet;
 use crate::interceptor;
-use crate::process::Crew;
 use crate::settings::{List, Origin};
+use crate::task::Crew;
 use crate::wire::tls::{self, Identity};
 use hosts::Hosts;
 
 pub const NAME: &str = "central";
 /// What all agents together may have granted and not yet synced.
 const BUDGET: usize = 32 << 20;
-/// How many copies of the interceptors there are. A session keeps to one.
-pub static COPIES: LazyLock<usize> = LazyLock::new(crate::process::cores);
 
 /// Makes this process a collector.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -85,7 +83,7 @@ impl Settings {
         let tls = self.origin.blame(files.as_ref().map(|files| files.acceptor(true)).transpose())?;
         let door = Door::new(tls, self.max_connections.map_or(20_000, Into::into));
         let (endpoint, deny) = (self.origin.blame(self.listen.stream_endpoint(&self.origin))?, self.deny.to_vec());
-        let endpoints = vec![endpoint.clone()];
+        let (endpoints, copies) = (vec![endpoint.clone()], crate::process::cores());
         let prepared = Prepared::new(move |post| {
             post.crew.spawn_until_stop(post.hosts.clone().keep_saved());
             let collector = Arc::new(Collector {
@@ -93,14 +91,14 @@ impl Settings {
                 intake: post.intake,
                 crew: post.crew.clone(),
                 budget: Arc::new(Semaphore::new(BUDGET)),
-                turns: (0..*COPIES).map(|_| Default::default()).collect(),
+                turns: (0..copies).map(|_| Default::default()).collect(),
                 sessions: AtomicUsize::new(0),
                 deny,
                 hosts: post.hosts,
             });
             door.open(NAME, &endpoint, &post.crew, move |connection| session::serve(collector.clone(), connection))
         });
-        Ok(Prepared { endpoints, credentials: files.map(|files| files.digest()), ..prepared })
+        Ok(Prepared { endpoints, copies, credentials: files.map(|files| files.digest()), ..prepared })
     }
 }
 

@@ -19,9 +19,8 @@ use crate::event::{Frame, MAX_FRAME_SIZE};
 use crate::observe::metrics;
 use crate::source::listener::{Connection, HANDSHAKE_TIMEOUT};
 use crate::spool::Synced;
-use crate::wire::native::{
-    ALLOWANCE, Closed, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION,
-};
+use crate::wire::Closed;
+use crate::wire::native::{ALLOWANCE, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
 
 /// How often a sender that waits hears that the collector is still there.
 const TICK: Duration = Duration::from_secs(1);
@@ -259,8 +258,8 @@ async fn admit(
         let _turn = collector.turns[copy].lock().await;
         intake.rested().await;
         let (intake, frame) = (intake.clone(), frames.remove(0));
-        frames = crate::process::blocking(move || frame.unpack().map(|batches| intake.process(batches, copy, |_| 0)))
-            .await?;
+        frames =
+            crate::task::blocking(move || frame.unpack().map(|batches| intake.process(batches, copy, |_| 0))).await?;
     }
     if intake.offends(&frames) {
         let reason =

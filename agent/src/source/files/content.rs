@@ -11,15 +11,35 @@ use rustix::fs::SeekFrom;
 
 use super::WINDOW;
 
-/// The name without `.gz` or `.zst`, if it has either.
+/// The memory that unpacking may take; twice what `xz -9` needs.
+const MAX_XZ_KIB: u32 = 128 << 10;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Packing {
+    #[default]
+    Gzip,
+    Zstd,
+    Xz,
+    Bzip2,
+}
+
+fn packing(name: &[u8]) -> Option<(&[u8], Packing)> {
+    let (bare, extension) = name.split_at(memchr::memrchr(b'.', name)?);
+    let known = [(".gz", Packing::Gzip), (".zst", Packing::Zstd), (".xz", Packing::Xz), (".bz2", Packing::Bzip2)];
+    known
+        .into_iter()
+        .find(|(known, _)| extension.eq_ignore_ascii_case(known.as_bytes()))
+        .map(|(_, packing)| (bare, packing))
+}
+
+/// The name without the extension of an archive that can be read, if it has one.
 pub fn strip_packing(name: &[u8]) -> Option<&[u8]> {
-    let dot = memchr::memrchr(b'.', name)?;
-    [&b".gz"[..], b".zst"].iter().any(|packed| name[dot..].eq_ignore_ascii_case(packed)).then_some(&name[..dot])
+    packing(name).map(|(bare, _)| bare)
 }
 
 /// Whether the name is that of an archive that cannot be read here, and would pass for garbage.
 pub fn is_foreign_archive(name: &[u8]) -> bool {
-    [".xz", ".bz2", ".lz4", ".lzo", ".zip", ".br", ".Z"].iter().any(|extension| name.ends_with(extension.as_bytes()))
+    [".lz4", ".lzo", ".zip", ".br", ".Z"].iter().any(|extension| name.ends_with(extension.as_bytes()))
 }
 
 pub struct Content {
@@ -30,7 +50,7 @@ pub struct Content {
 /// Reads forward, and keeps enough to step back one window.
 #[derive(Default)]
 struct Unpacker {
-    is_gzip: bool,
+    packing: Packing,
     decoder: Option<Box<dyn Read + Send>>,
     position: u64,
     behind: Vec<u8>,
@@ -43,9 +63,9 @@ impl Content {
         crate::observe::still_moving();
         // Without the flag, a FIFO that took the file's place would block for ever.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let name = path.as_os_str().as_bytes();
-        let is_gzip = strip_packing(name).map(|bare| name.len() - bare.len() == ".gz".len());
-        Ok(Content { file, packed: is_gzip.map(|is_gzip| Box::new(Unpacker { is_gzip, ..Unpacker::default() })) })
+        let packed =
+            packing(path.as_os_str().as_bytes()).map(|(_, packing)| Unpacker { packing, ..Unpacker::default() });
+        Ok(Content { file, packed: packed.map(Box::new) })
     }
 
     pub fn is_packed(&self) -> bool {
@@ -70,7 +90,7 @@ impl Content {
         let (size, mut trailer) = (self.file.metadata()?.len(), [0; 4]);
         match &self.packed {
             None => Ok(Some(size)),
-            Some(packed) if packed.is_gzip && size >= 18 => {
+            Some(packed) if packed.packing == Packing::Gzip && size >= 18 => {
                 self.file.read_exact_at(&mut trailer, size - 4).map(|()| Some(u32::from_le_bytes(trailer).into()))
             }
             Some(_) => Ok(None),
@@ -121,10 +141,13 @@ impl Unpacker {
         if self.decoder.is_none() || self.fault.take().is_some() || offset < self.position - self.behind.len() as u64 {
             let mut file = file.try_clone()?;
             file.rewind()?;
-            self.decoder = Some(if self.is_gzip {
-                Box::new(flate2::read::MultiGzDecoder::new(file))
-            } else {
-                Box::new(zstd::Decoder::new(file)?)
+            self.decoder = Some(match self.packing {
+                Packing::Gzip => Box::new(flate2::read::MultiGzDecoder::new(file)),
+                Packing::Zstd => Box::new(zstd::Decoder::new(file)?),
+                Packing::Xz => {
+                    Box::new(lzma_rust2::XzReader::new_mem_limit(io::BufReader::new(file), true, MAX_XZ_KIB))
+                }
+                Packing::Bzip2 => Box::new(bzip2::read::MultiBzDecoder::new(file)),
             });
             (self.position, self.behind) = (0, Vec::new());
         }

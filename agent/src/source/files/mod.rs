@@ -2,6 +2,7 @@
 
 mod content;
 mod fingerprint;
+mod problems;
 mod watch;
 
 use std::fs::Metadata;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::event::{Nanos, SECOND};
 pub use content::{Content, is_foreign_archive, strip_packing};
 pub use fingerprint::{Fingerprint, WINDOW};
+pub use problems::Problems;
 pub use watch::Watch;
 
 /// A hint at which file this is. Numbers are reused and remounts change them, so content decides.

@@ -104,8 +104,15 @@ impl Fetcher {
     /// Retention has passed the offset, or the topic is a new one of the same name.
     async fn restart(&self, client: &mut Client, topic: &str, partition: i32, next: &mut i64) -> Result<()> {
         let earliest = self.end(client, topic, partition, EARLIEST).await?;
-        if let gone @ 1.. = earliest - std::mem::replace(next, earliest) {
+        let gone = earliest - std::mem::replace(next, earliest);
+        if gone > 0 {
             observe::lose(gone as u64, "kafka_retention", format_args!("{topic} deleted them before they were read"));
+        } else {
+            observe::metrics::MAYBE_REPEATED.with(&[]).add(gone.unsigned_abs());
+            observe::warn_rarely(
+                "kafka offset",
+                format_args!("{topic}-{partition} is shorter than it was; reading it from its start"),
+            );
         }
         Ok(())
     }

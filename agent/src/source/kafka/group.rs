@@ -20,8 +20,9 @@ use crate::wire::kafka::{Client, TIMEOUT, check, text};
 /// By topic and partition, the next offset to read; a negative one is not known.
 pub type Offsets = BTreeMap<String, BTreeMap<i32, i64>>;
 
-/// How long the group waits for a member that has fallen silent, or is slow to join again.
-const SESSION: Duration = Duration::from_secs(10);
+/// How long the group waits for a member that has fallen silent, or is slow to join again. A fetch
+/// from a silent broker must end well before, or another member would read its records again.
+const SESSION: Duration = Duration::from_secs(30);
 /// Other clients in the group may take this long to join again.
 const SLOWEST_JOIN: Duration = Duration::from_secs(310);
 
@@ -92,7 +93,8 @@ impl Group {
             OffsetFetchRequestTopic::default().with_name(it.topic).with_partition_indexes(it.partitions)
         };
         let request = OffsetFetchRequest::default().with_group_id(self.name.clone());
-        let request = request.with_topics(Some(own.into_iter().map(topic).collect()));
+        let request =
+            request.with_topics(Some(own.into_iter().filter(|it| !it.partitions.is_empty()).map(topic).collect()));
         let (response, mut offsets) = (client.call(self.coordinator, &request, TIMEOUT).await?, Offsets::new());
         check(response.error_code)?;
         for topic in response.topics {

@@ -4,12 +4,14 @@
 mod fetch;
 mod group;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use kafka_protocol::ResponseError::{self, IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+use anyhow::{Context, Result, bail, ensure};
+use kafka_protocol::ResponseError::{
+    self, IllegalGeneration, RebalanceInProgress, UnknownMemberId, UnknownTopicOrPartition,
+};
 use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -18,8 +20,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::funnel::Funnel;
 use super::{Prepared, Progress, Site, StartAt};
 use crate::observe::Problem;
-use crate::process::Backoff;
 use crate::settings::{Address, List};
+use crate::task::Backoff;
 use crate::wire::kafka::{self, Client, Sasl};
 use crate::wire::outside::Choice;
 use fetch::Fetcher;
@@ -56,8 +58,9 @@ impl Settings {
         let (settings, group) = (self.clone(), Group::new(self.group.as_deref().unwrap_or("edge-agent")));
         Ok(Prepared::new(move |post| {
             let problem = Problem::new(format!("source {}", post.intake.name()));
-            let (funnel, uncommitted) = (Funnel::new(post.intake, &post.crew), Offsets::new());
-            post.crew.spawn(Member { settings, client, group, fetcher, funnel, problem, uncommitted }.run(post.once));
+            let (funnel, (uncommitted, refusal, awaited)) = (Funnel::new(post.intake, &post.crew), Default::default());
+            let member = Member { settings, client, group, fetcher, funnel, problem, uncommitted, refusal, awaited };
+            post.crew.spawn(member.run(post.once));
             Ok(())
         }))
     }
@@ -72,6 +75,10 @@ struct Member {
     problem: Problem,
     /// Synced here, and not yet known to the group.
     uncommitted: Offsets,
+    /// Why a topic cannot be read. The others are, meanwhile.
+    refusal: Option<String>,
+    /// Topics that were made after the start, and so have nothing to skip.
+    awaited: HashSet<String>,
 }
 
 fn merge(into: &mut Offsets, from: &Offsets) {
@@ -132,7 +139,8 @@ impl Member {
             match haul.error {
                 Some(error) if once => return Err(error),
                 Some(error) => self.problem.raise(error),
-                None if once && haul.caught_up => return Ok(()),
+                None if once && haul.caught_up => return self.refusal.take().map_or(Ok(()), |refusal| bail!(refusal)),
+                None if let Some(refusal) = &self.refusal => self.problem.raise(refusal),
                 None => (self.problem.clear(), backoff.reset()).0,
             }
             if rests {
@@ -142,15 +150,23 @@ impl Member {
         }
     }
 
-    /// Returns whether each topic has as many partitions as before.
+    /// Returns whether each topic has as many partitions as before. One that is refused has none.
     async fn find_leaders(&mut self) -> Result<bool> {
         let mut same = true;
+        self.refusal = None;
         for (topic, leaders) in self.client.leaders(self.settings.topics.iter(), false).await? {
-            let leaders = leaders.with_context(|| format!("Kafka refuses the topic {topic}"))?;
+            if let Err(error) = leaders {
+                self.refusal = Some(format!("Kafka refuses the topic {topic}: {error}"));
+                self.awaited.extend((error == UnknownTopicOrPartition).then(|| topic.clone()));
+            }
+            let leaders = leaders.unwrap_or_default();
             let count = leaders.len();
             same &= self.fetcher.leaders.insert(topic, leaders).is_some_and(|old| old.len() == count);
         }
-        Ok(same)
+        match &self.refusal {
+            Some(refusal) if self.fetcher.leaders.values().all(Vec::is_empty) => bail!("{refusal}"),
+            _ => Ok(same),
+        }
     }
 
     async fn join(&mut self) -> Result<Offsets> {
@@ -165,7 +181,9 @@ impl Member {
         for (topic, partitions) in &everyones {
             // Whoever finds a topic new to the group marks the end of all its partitions. So one
             // with no offset beside others that have one was added later, and is read whole.
-            let at_end = self.settings.start_at == StartAt::End && partitions.values().all(|offset| *offset < 0);
+            let at_end = self.settings.start_at == StartAt::End
+                && !self.awaited.contains(topic)
+                && partitions.values().all(|offset| *offset < 0);
             let from = if at_end { fetch::LATEST } else { fetch::EARLIEST };
             for (partition, committed) in partitions {
                 let own = offsets.get_mut(topic).and_then(|own| own.get_mut(partition));

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Multiline, UNTERMINATED, push_piece, push_within};
-use crate::event::{Attribute, Batch, BatchBuilder, Shared};
+use crate::event::{Attribute, Batch, BatchBuilder, Shared, is_piece};
 
 #[derive(Clone)]
 pub struct Joiner {
@@ -110,7 +110,6 @@ impl Joiner {
     fn add_line(&self, record: &mut Open, line: &[u8], note: &[u8], out: &mut BatchBuilder) {
         let Some(multiline) = &self.multiline else { return push_within(self.limit, line, note, out) };
         // The pieces of an over-long line are marked as such, and joining would undo that.
-        let is_piece = |note| crate::event::Attributes(note).any(|attribute| attribute == super::PARTIAL);
         if record.is_open && !is_piece(&record.note) && !is_piece(note) && multiline.continues(&record.body, line) {
             record.body.push(b'\n');
         } else {

@@ -13,11 +13,9 @@ pub use join::{Joiner, Joining};
 pub use multiline::Multiline;
 pub use split::{Charset, Held, Splitter};
 
-use crate::event::{Attribute, BatchBuilder};
+use crate::event::{Attribute, BatchBuilder, PARTIAL};
 use crate::observe::metrics;
 
-/// On each piece of an over-long event but the last.
-pub const PARTIAL: Attribute = Attribute::Header(b"partial", b"true");
 /// On a line that was given up waiting for its newline.
 pub const UNTERMINATED: Attribute = Attribute::Header(b"unterminated", b"true");
 

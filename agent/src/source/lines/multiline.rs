@@ -9,21 +9,12 @@ use serde::Deserialize;
 
 use crate::settings::Pattern;
 
-/// `{ start = REGEX }`, `{ preset = NAME }`, or just the preset's name.
+/// `{ start = REGEX }`, or a preset's name.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(inline, title = "table or preset")]
 pub enum Multiline {
     Start(Pattern),
-    Preset(Preset),
-    Java,
-    Python,
-    Go,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Preset {
     Java,
     Python,
     Go,
@@ -43,9 +34,9 @@ impl Multiline {
         match self {
             Multiline::Start(pattern) => !pattern.0.is_match(line),
             _ if is_indented(line) => true,
-            Multiline::Java | Multiline::Preset(Preset::Java) => java(record, line),
-            Multiline::Python | Multiline::Preset(Preset::Python) => python(record, line),
-            Multiline::Go | Multiline::Preset(Preset::Go) => go(record, line),
+            Multiline::Java => java(record, line),
+            Multiline::Python => python(record, line),
+            Multiline::Go => go(record, line),
         }
     }
 }

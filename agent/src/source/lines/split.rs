@@ -7,7 +7,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::{memchr, memchr_iter, memrchr};
 use serde::{Deserialize, Serialize};
 
-use super::{PARTIAL, UNTERMINATED, push_piece, push_within};
+use super::{UNTERMINATED, push_piece, push_within};
+use crate::event::PARTIAL;
 use crate::event::{Attribute, Batch, BatchBuilder, Bodies, Shared};
 use crate::settings::text_setting;
 

@@ -49,7 +49,7 @@ macro_rules! settings {
                 let Settings { verify_clients, max_connections, idle_timeout, max_request_size, .. } = *self;
                 let tls = self.tls.as_ref();
                 let options =
-                    $crate::source::socket::Options { tls, verify_clients, max_connections, idle_timeout, ack: true };
+                    $crate::source::socket::Options { tls, verify_clients, max_connections, idle_timeout };
                 let (listen, deflate) = (&self.listen, Default::default());
                 $crate::source::rpc::Listener { listen, options, max_request_size, deflate }
             }

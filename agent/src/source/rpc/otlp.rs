@@ -101,7 +101,7 @@ impl Receiver {
         }
         let (shared, limit) = (self.sender.stamp(self.service.funnel.intake.shared()), self.service.max_event_size);
         let takes_category = self.takes_category;
-        let batches = crate::process::blocking(move || {
+        let batches = crate::task::blocking(move || {
             decode(&if is_json { otlp::json::to_protobuf(&body)? } else { body }, shared, limit, takes_category)
         });
         let batches = batches.await.map_err(refuse(StatusCode::BAD_REQUEST))?;

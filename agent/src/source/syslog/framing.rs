@@ -4,9 +4,10 @@ use memchr::memchr2;
 
 use super::message::Clock;
 use super::{Syslog, trimmed};
+use crate::event::PARTIAL;
 use crate::event::{Attribute, Batch, BatchBuilder, Shared};
 use crate::observe::metrics;
-use crate::source::lines::{PARTIAL, UNTERMINATED, push_within};
+use crate::source::lines::{UNTERMINATED, push_within};
 use crate::source::stream::Framing;
 
 #[derive(Clone, Copy, PartialEq)]

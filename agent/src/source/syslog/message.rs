@@ -3,9 +3,8 @@
 use jiff::tz::TimeZone;
 use memchr::memchr;
 
-use crate::event::{Attribute, HOST_HEADER, Nanos, now};
+use crate::event::{Attribute, HOST_HEADER, Nanos, SEVERITIES, now};
 
-pub const SEVERITIES: [&str; 8] = ["emerg", "alert", "crit", "err", "warning", "notice", "info", "debug"];
 const FACILITIES: [&str; 24] = [
     "kern", "user", "mail", "daemon", "auth", "syslog", "lpr", "news", "uucp", "cron", "authpriv", "ftp", "ntp",
     "audit", "alert", "clock", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7",

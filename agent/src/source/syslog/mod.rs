@@ -14,7 +14,6 @@ use super::{Prepared, Site};
 use crate::event::BatchBuilder;
 use crate::settings::{Period, Zone};
 use crate::wire::tls;
-pub use message::SEVERITIES;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -51,9 +50,9 @@ impl Settings {
         endpoints.extend((!endpoints[0].is_unix()).then(|| self.listen.endpoint(site.origin, false)));
         endpoints.dedup();
         let Settings { verify_clients, max_connections, idle_timeout, body, .. } = *self;
-        let options = Options { tls: self.tls.as_ref(), verify_clients, max_connections, idle_timeout, ack: false };
+        let options = Options { tls: self.tls.as_ref(), verify_clients, max_connections, idle_timeout };
         let zone = self.timezone.clone().map_or_else(jiff::tz::TimeZone::system, |zone| zone.0);
-        socket::prepare(Syslog { limit: site.max_event_size, body, zone }, endpoints, options, site)
+        socket::prepare(Syslog { limit: site.max_event_size, body, zone }, endpoints, options, false, site)
     }
 }
 

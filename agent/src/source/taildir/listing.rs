@@ -109,7 +109,7 @@ pub struct Listing {
     pub watched: HashSet<PathBuf>,
     /// Unreadable paths, each with what to tell the operator.
     pub errors: HashMap<PathBuf, String>,
-    /// Some of those may pass with no notification.
+    /// An error may pass, or a doubt about a file end, with no notification.
     pub worth_retrying: bool,
     /// The globs that match nothing, with the cause.
     pub idle_globs: Vec<(String, String)>,

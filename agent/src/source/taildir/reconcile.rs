@@ -30,13 +30,6 @@ const IDLE_BEFORE_CLOSING: Duration = Duration::from_secs(30);
 /// How long a trail is remembered that is gone, or is rotated out of the globs and silent.
 const REMEMBERED: Duration = Duration::from_secs(86_400);
 
-/// What a scan leaves for its caller.
-pub struct Scanned {
-    pub listing: Listing,
-    /// A file was left undecided, and no notification will say when to look again.
-    pub look_again: bool,
-}
-
 #[derive(Default)]
 struct Verdict {
     successors: Vec<(usize, Successor)>,
@@ -55,7 +48,7 @@ fn file_clock() -> Nanos {
 }
 
 impl Tailer {
-    pub fn scan(&mut self, harvest: &mut Harvest, now: Instant) -> Scanned {
+    pub fn scan(&mut self, harvest: &mut Harvest, now: Instant) -> Listing {
         let began = file_clock();
         let mut survey = Survey::new(Listing::of(&self.rules.globs), began, now, self.last_scan.is_none());
         self.streams.values_mut().for_each(|stream| survey.locate(stream));
@@ -75,7 +68,7 @@ impl Tailer {
         });
         let verdicts = Vec::from_iter(verdicts);
 
-        let (mut recheck, mut look_again) = (Listing::default(), false);
+        let mut recheck = Listing::default();
         self.needs_scan = false;
         for (name, verdict) in names.into_iter().zip(verdicts) {
             let stream = self.streams.get_mut(&name).expect("listed above");
@@ -90,7 +83,7 @@ impl Tailer {
                         || (survey.listing.family(&stream.home) == recheck.family(&stream.home)
                             && stream.trails.iter().all(stayed)) =>
                 {
-                    look_again |= verdict.undecided;
+                    survey.listing.worth_retrying |= verdict.undecided;
                     apply(stream, verdict, &self.rules, &self.owner, &survey, harvest);
                 }
                 Err(error) if error.kind() != ErrorKind::NotFound => survey.listing.fail(&stream.home, &error),
@@ -101,7 +94,7 @@ impl Tailer {
         if !self.needs_scan {
             self.last_scan = Some(began);
         }
-        Scanned { listing: survey.listing, look_again }
+        survey.listing
     }
 
     /// The matches that have no trail, by the stream that each belongs to.
@@ -142,11 +135,11 @@ impl Tailer {
                 .cloned(),
         );
         let matched = Vec::from_iter(files.iter().map(|found| found.inode));
+        let rotated = survey.listing.rotated_from(&stream.home);
+        verdict.horizon = rotated.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
         if let Some(since) =
             stream.trails.iter().map(|trail| trail.progress.live_until).max().or(self.last_scan).or(self.watched_since)
         {
-            let rotated = survey.listing.rotated_from(&stream.home);
-            verdict.horizon = rotated.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
             let wanted = |found: &Found| found.is_packed() || !self.rules.globs.excludes(&found.location);
             let in_use = rotated.iter().any(|(found, convincing)| !convincing && known.contains(&found.location));
             let is_unbegun = |found: &Found| {
@@ -162,9 +155,6 @@ impl Tailer {
                     && !matched.contains(&found.inode)
             });
             files.extend(unseen.map(|(found, _)| Found { name: stream.name.clone(), ..found }));
-        } else {
-            let history = survey.listing.rotated_from(&stream.home);
-            verdict.horizon = history.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
         }
         files.retain(|found| !survey.claimed.contains(&found.inode));
         let live = survey.named(&stream.name).map(|live| live.inode);

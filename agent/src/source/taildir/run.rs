@@ -15,28 +15,26 @@ use super::trail::Trail;
 use super::{flume, report, stream};
 use crate::event::{Nanos, SECOND, now};
 use crate::observe::Problem;
-use crate::source::files::{Watch, unreadable};
+use crate::source::files::{Problems, Watch, unreadable};
 use crate::source::{Post, Progress};
 use crate::spool::Cursor;
 
 /// After a read that found little, the next waits this long, so a trickle is read in sips.
 const PACE: Duration = Duration::from_millis(70);
 const POLL: Duration = Duration::from_secs(1);
-const MAX_PROBLEMS: usize = 100;
 
 struct Runner {
     tailer: Tailer,
     post: Post,
     subject: String,
-    /// By path or glob, so that each is reported once.
-    problems: HashMap<PathBuf, Problem>,
+    problems: Problems,
     /// Read errors, until their files change.
     faults: HashMap<PathBuf, String>,
     /// Those, and the paths that the last scan could not read.
     errors: HashMap<PathBuf, String>,
     claim: report::Claim,
     told_of_archive: bool,
-    /// A read has failed in a way that may pass, so the next scan is not left to the routine.
+    /// Something may pass unannounced, so the next scan is not left to the routine.
     wants_retry: bool,
 }
 
@@ -53,7 +51,7 @@ pub async fn run(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, 
         tailer,
         post,
         subject: format!("source {name}"),
-        problems: HashMap::new(),
+        problems: Problems::new(format!("source {name}")),
         faults: HashMap::new(),
         errors: HashMap::new(),
         claim: report::Claim(name),
@@ -102,7 +100,7 @@ impl Runner {
         for (path, error) in harvest.faults {
             let cause = unreadable(&path, &error);
             self.wants_retry |= may_pass(&error);
-            self.raise(path.to_path_buf(), &cause);
+            self.problems.raise(path.to_path_buf(), &cause);
             self.faults.insert(path.to_path_buf(), cause);
         }
         if !harvest.cursors.is_empty() {
@@ -110,15 +108,9 @@ impl Runner {
         }
     }
 
-    fn raise(&mut self, key: PathBuf, cause: &str) {
-        if self.problems.len() < MAX_PROBLEMS || self.problems.contains_key(&key) {
-            self.problems.entry(key).or_insert_with(|| Problem::new(&self.subject)).raise(cause);
-        }
-    }
-
-    fn scan(&mut self) -> (Listing, bool) {
+    fn scan(&mut self) -> Listing {
         let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("looking for files"));
-        let mut scanned = self.tailer.scan(&mut harvest, Instant::now());
+        let mut listing = self.tailer.scan(&mut harvest, Instant::now());
         if let Some(time) = self.tailer.last_scan.filter(|_| !self.tailer.needs_scan) {
             self.tailer.first_start = false;
             if !harvest.cursors.is_empty() || self.tailer.watched_since.replace(time).is_none() {
@@ -128,10 +120,10 @@ impl Runner {
             }
         }
         if let Some(path) =
-            scanned.listing.skipped_archive.take().filter(|_| !std::mem::replace(&mut self.told_of_archive, true))
+            listing.skipped_archive.take().filter(|_| !std::mem::replace(&mut self.told_of_archive, true))
         {
             tracing::warn!(
-                "{}: {} and others like it are not read; rotate with gzip or zstd",
+                "{}: {} and others like it are not read; rotate with gzip, zstd, xz or bzip2",
                 self.subject,
                 path.display()
             );
@@ -143,20 +135,18 @@ impl Runner {
             let stuck = foldhash::HashSet::from_iter(self.tailer.trails().filter(stuck).map(|trail| &*trail.location));
             self.faults.retain(|path, _| stuck.contains(path.as_path()));
         }
-        let idle = scanned
-            .listing
+        let idle = listing
             .idle_globs
             .iter()
             .map(|(glob, cause)| (PathBuf::from(glob), format!("{glob} matches no file yet: {cause}")));
-        let mut current = HashMap::<_, _>::from_iter(idle.filter(|_| scanned.listing.errors.is_empty()));
-        self.errors = scanned.listing.errors.clone().into_iter().chain(self.faults.clone()).collect();
+        let mut current = HashMap::<_, _>::from_iter(idle.filter(|_| listing.errors.is_empty()));
+        self.errors = listing.errors.clone().into_iter().chain(self.faults.clone()).collect();
         current.extend(self.errors.clone());
         current.extend(self.claim.renew(&self.tailer).map(|complaint| (PathBuf::from("\0shared"), complaint)));
-        self.problems.extract_if(|key, _| !current.contains_key(key)).for_each(|(_, problem)| problem.clear());
-        current.into_iter().for_each(|(key, cause)| self.raise(key, &cause));
-        scanned.listing.matched = Vec::new();
-        self.wants_retry |= scanned.listing.worth_retrying;
-        (scanned.listing, scanned.look_again)
+        self.problems.replace(current);
+        listing.matched = Vec::new();
+        self.wants_retry |= listing.worth_retrying;
+        listing
     }
 
     /// Returns how many bytes it read.
@@ -173,7 +163,7 @@ impl Runner {
     }
 
     async fn read_once(&mut self, progress: &Progress) {
-        let mut unreadable = self.scan().0.errors.len();
+        let mut unreadable = self.scan().errors.len();
         let total = self.tailer.trails().map(Trail::lag).sum::<u64>();
         progress.total_bytes.fetch_add(total, Relaxed);
         // A writer that never rests must not keep the run alive.
@@ -187,7 +177,7 @@ impl Runner {
         while self.tailer.has_work() || self.tailer.needs_scan {
             if self.tailer.needs_scan {
                 sleep(PACE).await;
-                unreadable = self.scan().0.errors.len();
+                unreadable = self.scan().errors.len();
             }
             self.post.intake.ready().await;
             progress.read_bytes.fetch_add(self.read() as u64, Relaxed);
@@ -204,7 +194,7 @@ impl Runner {
             news.written.iter().for_each(|path| self.tailer.wake(path));
             let began = Instant::now();
             if began >= if self.tailer.needs_scan { may_scan } else { must_scan } {
-                let (listing, look_again) = self.scan();
+                let listing = self.scan();
                 self.tailer.needs_scan |= watch.follow(listing.watched);
                 let polling = poll.or(watch.is_deaf().then_some(POLL));
                 if polling.is_some() {
@@ -215,10 +205,7 @@ impl Runner {
                 let (ended, cost) = (Instant::now(), began.elapsed());
                 let routine = (cost * 5000).clamp(Duration::from_secs(10), Duration::from_secs(120));
                 may_scan = ended + (cost * 4).max(Duration::from_millis(2));
-                must_scan = ended
-                    + polling
-                        .or(look_again.then_some(POLL))
-                        .map_or(routine, |interval| interval.max(cost * 10).min(routine));
+                must_scan = ended + polling.map_or(routine, |interval| interval.max(cost * 10).min(routine));
             }
             if std::mem::take(&mut self.wants_retry) {
                 must_scan = must_scan.min(may_scan.max(Instant::now() + POLL));

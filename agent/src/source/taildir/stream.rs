@@ -52,7 +52,7 @@ pub struct Stream {
     pub trails: Vec<Trail>,
     /// With the id of its cursor.
     pub joining: Option<Box<(u64, Joining)>>,
-    joining_changed: bool,
+    pub joining_changed: bool,
     pub queued: bool,
     /// The timer that is set for it.
     pub alarm: Option<Instant>,

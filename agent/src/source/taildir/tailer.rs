@@ -1,6 +1,7 @@
 //! All of a source's streams, and whose turn it is. It neither waits nor commits, so tests drive
 //! it step by step.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::io;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::StartAt;
 use super::glob::Globs;
@@ -70,6 +71,14 @@ pub struct Tailer {
     alarms: BinaryHeap<Reverse<(Instant, Arc<Path>)>>,
 }
 
+/// What a starting source does with a cursor that it finds.
+#[derive(PartialEq)]
+enum Claim {
+    Take,
+    Leave,
+    Forget,
+}
+
 /// A reload must not cost the unread lines of deleted files.
 impl Drop for Tailer {
     fn drop(&mut self) {
@@ -98,23 +107,19 @@ impl Tailer {
     /// Takes up its own cursors, and those for its files that a source of another name left.
     /// Returns the ones to forget.
     pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &Roster, now: Instant) -> Vec<Cursor> {
-        let mut obsolete = Vec::new();
-        for (key, Saved { owner, stream, part }) in cursors {
+        let (claims, mut obsolete) = (self.claims(&cursors, sources), Vec::new());
+        for ((key, Saved { owner, stream, part }), claim) in cursors.into_iter().zip(claims) {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key)));
+            let Some(id) = id.filter(|_| claim == Claim::Take) else { continue };
             let (name, own) = (Arc::<Path>::from(Path::new(&stream)), owner == self.owner);
-            let kept_by_owner =
-                || sources.get(&owner).is_some_and(|globs| globs.as_ref().is_some_and(|globs| globs.covers(&name)));
-            let Some(id) = id.filter(|_| own || !kept_by_owner()) else { continue };
-            if !self.rules.globs.covers(&name) {
-                // A position is kept while its file is, in case the path is configured again.
-                obsolete.extend((!name.exists()).then(|| Cursor::forget(key)));
-                continue;
-            }
             self.first_start = false;
             let stream = self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name));
             match part {
-                Part::Joining(joining) => stream.joining = Some(Box::new((id, joining))),
+                Part::Joining(joining) => {
+                    (stream.joining, stream.joining_changed) = (Some(Box::new((id, joining))), !own)
+                }
                 Part::Trail(saved) => {
                     let [name, location] = [saved.name, saved.location]
                         .map(|path| path.map_or(stream.name.clone(), |path| Path::new(&path).into()));
@@ -130,6 +135,30 @@ impl Tailer {
             }
         }
         obsolete
+    }
+
+    fn claims(&self, cursors: &[(Bytes, Saved)], sources: &Roster) -> Vec<Claim> {
+        let held = LazyCell::new(|| HashSet::from_iter(cursors.iter().map(|(_, it)| (it.owner.as_str(), &it.stream))));
+        let mut donors = HashMap::default();
+        let claims = cursors.iter().map(|(_, Saved { owner, stream, .. })| {
+            let path = Path::new(stream);
+            if !self.rules.globs.covers(path) {
+                // A position is kept while its file is, in case the path is configured again.
+                let is_obsolete = !sources.has_gaps && sources.followers(path).is_empty() && !path.exists();
+                return if is_obsolete { Claim::Forget } else { Claim::Leave };
+            }
+            // A file's position passes whole to one source: the first that follows it and has none.
+            let mut inherits = || {
+                let (followers, lacks) = (sources.followers(path), |source: &str| !held.contains(&(source, stream)));
+                let is_first = !followers.iter().any(|other| *other < self.owner.as_str() && lacks(other));
+                !followers.contains(&owner.as_str())
+                    && lacks(&self.owner)
+                    && is_first
+                    && *donors.entry(stream).or_insert(owner) == owner
+            };
+            if *owner == self.owner || inherits() { Claim::Take } else { Claim::Leave }
+        });
+        claims.collect()
     }
 
     /// Notes that a file was written to.

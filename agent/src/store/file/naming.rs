@@ -63,8 +63,9 @@ impl Names {
             return (key[..mark].to_vec(), &key[mark + 1..]);
         }
         let (dir, name) = split_name(key);
+        let bare = name.strip_suffix(b".gz").or(name.strip_suffix(b".zst")).unwrap_or(name);
         let (stem, extension) =
-            key.split_at(dir.len() + memchr::memrchr(b'.', name).filter(|dot| *dot > 0).unwrap_or(name.len()));
+            key.split_at(dir.len() + memchr::memrchr(b'.', bare).filter(|dot| *dot > 0).unwrap_or(bare.len()));
         ([stem, b"_"].concat(), extension)
     }
 

@@ -112,6 +112,7 @@ impl Sorter {
             return;
         }
         round.parcels.push((mark, parcel.floor));
+        let refused_before = round.refused.len();
         for mut batch in unpack_or_count(&parcel.frame) {
             if self.formatter.may_refuse() && batch.bodies.iter().any(|body| self.formatter.refuses(body)) {
                 round.refused.push(batch.select(|event| self.formatter.refuses(event.body)));
@@ -126,6 +127,7 @@ impl Sorter {
             round.size += size;
             self.add_batch(&batch, &parcel, round);
         }
+        parcel.diverted.add(round.refused[refused_before..].iter().map(|batch| batch.len() as u64).sum());
     }
 
     fn add_batch(&mut self, batch: &Batch, parcel: &Parcel, round: &mut Round) {

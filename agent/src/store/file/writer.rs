@@ -14,9 +14,9 @@ use super::settings::Compression;
 use crate::dead_letters;
 use crate::event::{Nanos, SECOND, now};
 use crate::observe::{self, metrics};
-use crate::process::{Backoff, Crew};
 use crate::spool::Spool;
 use crate::store::mailbox::{Delivery, Mailbox};
+use crate::task::{Backoff, Crew};
 
 const DEFAULT_IDLE: Nanos = 3600 * SECOND;
 /// Unfinished files cost memory. Past this many, the least recently written are finished early.

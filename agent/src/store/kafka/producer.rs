@@ -59,6 +59,8 @@ pub struct Producer {
     unknown_since: HashMap<String, Instant>,
     /// Picks the partition of records with no key. It stands still while a portion is retried.
     turn: usize,
+    /// By topic, where this portion's records with no key went last.
+    free: HashMap<String, usize>,
 }
 
 /// Of several failures, the one that asks for the most patience decides.
@@ -87,6 +89,7 @@ impl Producer {
             leaders,
             asked,
             unknown_since,
+            free: HashMap::new(),
             turn: fastrand::usize(..1 << 20),
         }
     }
@@ -120,20 +123,43 @@ impl Producer {
         let found = names.into_iter().map(|name| {
             let name = name.ok_or(Failure::Refused(TOPIC_RULE.into()))?;
             let found = self.leaders.get(name).cloned().unwrap_or(Err(UnknownTopicOrPartition));
-            let since = self.unknown_since.remove(name).unwrap_or_else(Instant::now);
-            // With ACLs a missing topic is a forbidden one. If all are, the login is at fault.
-            let is_missing = found == Err(UnknownTopicOrPartition)
-                || (found == Err(TopicAuthorizationFailed) && self.progress.values().any(|it| it.sequence > 0));
-            self.unknown_since.extend(is_missing.then(|| (name.into(), since)));
-            found.map_err(|error| match error {
-                // One sender's category must not hold up all others.
-                _ if is_missing && self.labels.senders_choose && since.elapsed() > CREATION => Failure::Refused(
-                    "its topic is missing or forbidden; see to it, then run `edge-agent spool replay`".into(),
-                ),
-                error => judge(name, error),
-            })
+            found.map_err(|error| self.judge(name, error))
         });
         Ok(found.collect())
+    }
+
+    fn judge(&mut self, topic: &str, error: ResponseError) -> Failure {
+        let cause = format!("Kafka says {error} for the topic {topic}");
+        // With ACLs a missing topic is a forbidden one. The login is not at fault: one that may
+        // write nowhere gets no producer id. One sender's category must not hold up all others.
+        if matches!(error, UnknownTopicOrPartition | TopicAuthorizationFailed)
+            && self.labels.senders_choose
+            && self.unknown_since.entry(topic.into()).or_insert_with(Instant::now).elapsed() > CREATION
+        {
+            return Failure::Refused(
+                "its topic is missing or forbidden; see to it, then run `edge-agent spool replay`".into(),
+            );
+        }
+        match error {
+            InvalidRecord | InvalidTimestamp | InvalidTopicException => Failure::Suspect(cause),
+            MessageTooLarge | RecordListTooLarge | CorruptMessage => Failure::Suspect(cause),
+            _ if error.is_retriable() => Failure::Busy(cause, None),
+            _ => Failure::Down(anyhow!(cause)),
+        }
+    }
+
+    /// For records with no key. One that may have them already is waited for, or they would be in two.
+    fn free_partition(&mut self, topic: &[u8], leaders: &Leaders) -> usize {
+        let topic = String::from_utf8_lossy(topic).into_owned();
+        let is_in_doubt = |partition: usize| {
+            self.progress.get(&(topic.clone(), partition as i32)).is_some_and(|progress| progress.in_doubt.is_some())
+        };
+        let earlier =
+            self.free.get(&topic).copied().filter(|partition| *partition < leaders.len() && is_in_doubt(*partition));
+        let mut in_turn = (0..leaders.len()).map(|step| (self.turn + step) % leaders.len());
+        let partition = earlier.or_else(|| in_turn.find(|partition| leaders[*partition] >= 0)).unwrap_or(0);
+        self.free.insert(topic, partition);
+        partition
     }
 
     /// Notes in `stored` which batches a broker has taken.
@@ -146,6 +172,7 @@ impl Producer {
                     Ok(()) | Err(DuplicateSequenceNumber) => {
                         let count = progress.in_doubt.take().map_or(0, |(_, count)| count);
                         progress.sequence = progress.sequence.wrapping_add(count) & i32::MAX;
+                        self.unknown_since.remove(&place.0);
                         stored.push(place);
                     }
                     Err(error @ (OutOfOrderSequenceNumber | UnknownProducerId | InvalidProducerEpoch)) => {
@@ -153,23 +180,15 @@ impl Producer {
                         worse(failure, Failure::Busy(format!("Kafka says {error}"), None));
                     }
                     Err(error) => {
-                        let verdict = judge(&place.0, error);
-                        progress.in_doubt.take_if(|_| matches!(verdict, Failure::Suspect(_)));
+                        let verdict = self.judge(&place.0, error);
+                        if matches!(verdict, Failure::Suspect(_) | Failure::Refused(_)) {
+                            self.progress.entry(place).or_default().in_doubt = None;
+                        }
                         worse(failure, verdict);
                     }
                 }
             }
         }
-    }
-}
-
-fn judge(topic: &str, error: ResponseError) -> Failure {
-    let cause = format!("Kafka says {error} for the topic {topic}");
-    match error {
-        InvalidRecord | InvalidTimestamp | InvalidTopicException => Failure::Suspect(cause),
-        MessageTooLarge | RecordListTooLarge | CorruptMessage => Failure::Suspect(cause),
-        _ if error.is_retriable() => Failure::Busy(cause, None),
-        _ => Failure::Down(anyhow!(cause)),
     }
 }
 
@@ -179,7 +198,7 @@ impl Courier for Producer {
         self.identify().await.map(drop)
     }
 
-    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<(), Failure> {
+    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<u64, Failure> {
         let (runs, bucket) = (Vec::from_iter(events.chunk_by(Event::is_labelled_like)), self.labels.bucket);
         let (mut topics, mut rendered) = (IndexSet::<Vec<u8>, RandomState>::default(), Vec::new());
         let topic_of = Vec::from_iter(runs.iter().map(|run| {
@@ -187,11 +206,12 @@ impl Courier for Producer {
             self.labels.topic.render(&run[0], run[0].timestamp(), bucket, &mut rendered);
             topics.get_index_of(&rendered).unwrap_or_else(|| topics.insert_full(rendered.clone()).0)
         }));
+        self.identify().await?;
         let (mut failure, leaders) = (None, self.look_up(&topics).await?);
         let leaders = Vec::from_iter(leaders.into_iter().map(|it| it.map_err(|why| worse(&mut failure, why)).ok()));
 
         let (mut builders, mut batch_of) = (IndexMap::<_, Builder, RandomState>::default(), Vec::new());
-        let (mut headers, mut packed) = (Vec::new(), Vec::new());
+        let (mut headers, mut packed, mut free) = (Vec::new(), Vec::new(), vec![None; topics.len()]);
         for (run, topic) in runs.iter().zip(topic_of) {
             let batch = leaders[topic].as_ref().map(|leaders| {
                 rendered.clear();
@@ -200,9 +220,10 @@ impl Courier for Producer {
                     .iter_mut()
                     .for_each(|key| key.render(&run[0], run[0].timestamp(), bucket, &mut rendered));
                 let key = Some(&rendered[..]).filter(|key| !key.is_empty());
-                let mut in_turn = (0..leaders.len()).map(|step| (self.turn + step) % leaders.len());
-                let free = || in_turn.find(|partition| leaders[*partition] >= 0).unwrap_or(0);
-                let partition = key.map_or_else(free, |key| records::partition_of(key, leaders.len()));
+                let partition = match key {
+                    Some(key) => records::partition_of(key, leaders.len()),
+                    None => *free[topic].get_or_insert_with(|| self.free_partition(&topics[topic], leaders)),
+                };
                 if self.labels.headers {
                     run[0].collect_headers(&mut headers);
                 }
@@ -225,7 +246,8 @@ impl Courier for Producer {
         events.retain(|_| batch_of.next().flatten().is_none_or(|batch| !stored[batch]));
         if events.is_empty() {
             self.turn += 1;
-            return Ok(());
+            self.free.clear();
+            return Ok(0);
         }
         self.leaders.clear();
         Err(failure.unwrap_or(Failure::Down(anyhow!("a broker left a partition out of its answer"))))

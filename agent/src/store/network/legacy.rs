@@ -7,8 +7,8 @@ use crate::event::Event;
 use crate::observe::{metrics, quote};
 use crate::settings::Secret;
 use crate::store::courier::{Courier, Failure};
+use crate::wire::Closed;
 use crate::wire::dialer::{self, Dialer};
-use crate::wire::native::Closed;
 use crate::wire::{Framed, Stream, avro, resp, scribe, tls};
 
 const MAX_REPLY: usize = 4 << 20;
@@ -64,12 +64,12 @@ impl Courier for Sender {
         Ok(())
     }
 
-    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<(), Failure> {
+    async fn send(&mut self, events: &mut Vec<Event<'_>>) -> Result<u64, Failure> {
         let (mut stream, limit) = (self.connect().await?, self.dialer.timeout);
-        let answer = crate::process::within(limit, self.exchange(&mut stream, events)).await;
+        let answer = crate::task::within(limit, self.exchange(&mut stream, events)).await;
         let complaint = answer.inspect_err(|_| metrics::MAYBE_REPEATED.with(&[]).add(events.len() as u64))?;
         (self.connection, self.fresh) = (Some(stream), false);
-        complaint.map_or(Ok(()), |complaint| Err(Failure::Busy(format!("it answers {complaint}"), None)))
+        complaint.map_or(Ok(0), |complaint| Err(Failure::Busy(format!("it answers {complaint}"), None)))
     }
 }
 

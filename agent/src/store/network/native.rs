@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use tokio::time::{Instant, sleep_until};
 
 use crate::observe::{inert, metrics};
-use crate::process::Backoff;
 use crate::store::mailbox::{self, Delivery, Mailbox};
 use crate::store::{Prepared, Site};
+use crate::task::Backoff;
 use crate::wire::dialer::Dialer;
 use crate::wire::native::{ALLOWANCE, Envelope, FromCollector, FromSender, Link, REPORT_EVERY, SMALL_FRAME, VERSION};
 

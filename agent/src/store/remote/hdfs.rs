@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::uploader::{Local, Remote};
-use crate::process::within;
 use crate::settings::{Period, Size};
 use crate::store::{self, Prepared, Site, file};
+use crate::task::within;
 
 file::settings! {
     remote,
@@ -141,7 +141,6 @@ impl Remote for Cluster {
     }
 
     async fn upload(&self, name: &str, file: &Local) -> Result<()> {
-        const CHUNK: u64 = 1 << 20;
         // HDFS allows no colon in a name.
         let (client, finished) = (self.client().await?, format!("/{}", name.replace(':', "%3A")));
         let (dir, name) = finished.rsplit_once('/').unwrap_or_default();
@@ -152,8 +151,8 @@ impl Remote for Cluster {
             None if self.length(&client, &finished).await?.is_some() => return Ok(()),
             None => self.begin(&client, &working, file.size).await?,
         };
-        for offset in (length..file.size).step_by(CHUNK as usize) {
-            self.step(writer.write_bytes(file.read(offset, CHUNK).await?)).await?;
+        for offset in file.chunks(length) {
+            self.step(writer.write_bytes(file.read(offset).await?)).await?;
         }
         // Closing alone does not have the DataNodes sync.
         match self.step(writer.hsync()).await {

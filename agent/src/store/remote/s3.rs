@@ -1,18 +1,29 @@
 //! `s3`: each finished file becomes an object.
+//!
+//! The client finds the credentials and signs. The body streams from the disk in one request, which
+//! the client's own uploads cannot do: they hold whole parts in memory, and a crash leaves them behind.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::body::Frame;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStoreExt, RetryConfig};
+use object_store::signer::{SignedUrlOptions, Signer};
+use object_store::{ClientOptions, RetryConfig};
+use reqwest::header::CONTENT_LENGTH;
+use reqwest::{Body, Method};
+use tokio::time::{sleep, timeout};
 
 use super::uploader::{Local, Remote};
-use crate::settings::{Origin, Period, Secret, Size};
+use crate::settings::{Period, Secret, Size};
 use crate::store::{self, Prepared, Site, file};
-use crate::wire::outside::Trust;
+use crate::task::within;
+use crate::wire::outside::{Trust, cause, start_of};
 
 file::settings! {
     remote,
@@ -31,10 +42,8 @@ file::settings! {
     pub tls: Trust,
 }
 
-/// Larger objects go in parts of this size, of which there can be 10,000.
-const PART: u64 = 8 << 20;
-/// Four parts at once still pass a link of 0.5 Mbit/s.
-const SLOWEST_PART: Duration = Duration::from_secs(600);
+/// How long an upload may make no progress.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 impl Settings {
     pub fn prepare(&self, store: &store::Settings, site: &Site) -> Result<Prepared> {
@@ -45,22 +54,21 @@ impl Settings {
             rotate_every: self.rotate_every.or(Some(Period(Duration::from_secs(300)))),
             ..self.files()
         };
-        ensure!(files.rotate_size.is_some_and(|size| size.0 <= 64 << 30), "`rotate_size` is 64 GiB at most");
-        let prefix = files.path.fixed_dir().to_owned();
-        super::prepare(
-            store,
-            files,
-            Bucket { client: self.client(bucket, &store.origin)?, prefix },
-            self.max_staged,
-            site,
-        )
+        ensure!(files.rotate_size.is_some_and(|size| size.0 <= 4 << 30), "`rotate_size` is 4 GiB at most");
+        ensure!(
+            self.in_progress_prefix.is_empty() && self.in_progress_suffix.is_empty(),
+            "an object appears whole, so it has no working name; remove `in_progress_prefix` and `in_progress_suffix`"
+        );
+        // An upload takes as long as it does; each step has a deadline of its own.
+        let http = self.tls.http_client(&store.origin, Duration::MAX)?;
+        let (client, prefix) = (self.client(bucket, Connector(http.clone()))?, files.path.fixed_dir().to_owned());
+        super::prepare(store, files, Bucket { client, http, prefix }, self.max_staged, site)
     }
 
-    fn client(&self, bucket: &str, origin: &Origin) -> Result<AmazonS3> {
+    fn client(&self, bucket: &str, http: Connector) -> Result<AmazonS3> {
         ensure!(!bucket.is_empty(), "`path` names no bucket");
         // The uploader tries again itself, and says why.
         let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
-        let http = Connector(self.tls.http_client(origin, SLOWEST_PART)?);
         let mut builder =
             AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).with_http_connector(http);
         if let Some(endpoint) = &self.endpoint {
@@ -69,7 +77,8 @@ impl Settings {
                 url.is_some_and(|url| url.password().is_none()),
                 "`endpoint` needs a scheme and no password, as in \"https://s3.example:9000\""
             );
-            builder = builder.with_endpoint(endpoint);
+            // Of the client's two keys, this one also wins over the environment.
+            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint);
         }
         if let Some(region) = &self.region {
             builder = builder.with_region(region);
@@ -99,16 +108,40 @@ impl HttpConnector for Connector {
 
 struct Bucket {
     client: AmazonS3,
+    http: reqwest::Client,
     prefix: String,
 }
 
 /// The service's own words. The rest of its answer changes with each attempt, and may hold a token.
-fn explain(error: object_store::Error) -> anyhow::Error {
-    let text = error.to_string();
-    let tag = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
-    match tag("Code") {
-        Some(code) => anyhow!("S3 answers {code}: {}", tag("Message").unwrap_or_default()),
-        None => anyhow!("cannot reach S3: {}", crate::wire::outside::cause(error)),
+fn complaint(answer: &str) -> Option<anyhow::Error> {
+    let tag = |name: &str| Some(answer.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    Some(anyhow!("S3 answers {}: {}", tag("Code")?, tag("Message").unwrap_or_default()))
+}
+
+fn explain(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    complaint(&error.to_string()).unwrap_or_else(|| anyhow!("cannot reach S3: {}", cause(error)))
+}
+
+impl Bucket {
+    async fn request(&self, name: &str, file: &Local) -> Result<reqwest::RequestBuilder> {
+        let (path, mut options) = (Path::parse(name)?, SignedUrlOptions::new());
+        let sign = async |options: &SignedUrlOptions| {
+            let signing = self.client.signed_url_opts(Method::PUT, &path, Duration::from_secs(900), options);
+            within(PATIENCE, async { signing.await.map_err(explain) }).await
+        };
+        let mut url = sign(&options).await?;
+        // Without TLS, nothing else would notice damage on the way.
+        if url.scheme() == "http" {
+            let mut checksum = crc32fast::Hasher::new();
+            for offset in file.chunks(0) {
+                checksum.update(&file.read(offset).await?);
+            }
+            let checksum = BASE64_STANDARD.encode(checksum.finalize().to_be_bytes());
+            options.signed_headers.insert("x-amz-checksum-crc32", checksum.try_into()?);
+            url = sign(&options).await?;
+        }
+        Ok(self.http.put(url).headers(options.signed_headers).header(CONTENT_LENGTH, file.size))
     }
 }
 
@@ -120,7 +153,7 @@ impl Remote for Bucket {
     async fn probe(&self) -> Result<()> {
         let options = PaginatedListOptions { max_keys: Some(1), ..PaginatedListOptions::default() };
         let listing = async { self.client.list_paginated(Some(&self.prefix), options).await.map_err(explain) };
-        match crate::process::within(Duration::from_secs(15), listing).await {
+        match within(Duration::from_secs(15), listing).await {
             // Keys that may only write are common.
             Err(error) if !error.to_string().contains("AccessDenied") => Err(error),
             _ => Ok(()),
@@ -128,21 +161,29 @@ impl Remote for Bucket {
     }
 
     async fn upload(&self, name: &str, file: &Local) -> Result<()> {
-        let path = Path::parse(name)?;
-        if file.size <= PART {
-            return self.client.put(&path, file.read(0, PART).await?.into()).await.map(drop).map_err(explain);
-        }
-        let mut upload = self.client.put_multipart(&path).await.map_err(explain)?;
-        let outcome = async {
-            for offset in (0..file.size).step_by(PART as usize) {
-                upload.put_part(file.read(offset, PART).await?.into()).await.map_err(explain)?;
+        let (chunks, mut taken) = tokio::sync::mpsc::channel::<Result<_, Infallible>>(1);
+        let body = http_body_util::StreamBody::new(futures_util::stream::poll_fn(move |task| taken.poll_recv(task)));
+        let request = self.request(name, file).await?.body(Body::wrap(body));
+        let exchange = async {
+            let response = request.send().await.map_err(|error| explain(error.without_url()))?;
+            let (status, answer) = (response.status(), start_of(response).await);
+            if status.is_success() {
+                return Ok(());
             }
-            upload.complete().await.map(drop).map_err(explain)
+            Err(complaint(&String::from_utf8_lossy(&answer)).unwrap_or_else(|| anyhow!("S3 answers {status}")))
         };
-        let outcome = outcome.await;
-        if outcome.is_err() {
-            let _ = upload.abort().await;
-        }
-        outcome
+        let feed = async {
+            for offset in file.chunks(0) {
+                let sent = timeout(PATIENCE, chunks.send(Ok(Frame::data(file.read(offset).await?)))).await;
+                // If the request has ended, its answer says why.
+                if sent.context("S3 has stopped reading")?.is_err() {
+                    break;
+                }
+            }
+            drop(chunks);
+            sleep(PATIENCE).await;
+            bail!("S3 does not answer")
+        };
+        tokio::select! { outcome = exchange => outcome, failure = feed => failure }
     }
 }

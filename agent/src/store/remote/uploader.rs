@@ -11,12 +11,13 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::{children, files_under};
+use super::home::{children, files_under};
 use crate::observe::Problem;
-use crate::process::{Backoff, Crew, blocking};
 use crate::store::file::{Staged, Staging, Uptake, WORKING_SUFFIX};
+use crate::task::{Backoff, Crew, blocking};
 
 const AT_ONCE: usize = 4;
+const CHUNK: u64 = 512 << 10;
 /// Unfinished files are brought up to date this often.
 const PACE: Duration = Duration::from_secs(1);
 /// How long a stop or a reload waits for the last uploads. The next start does the rest.
@@ -41,9 +42,13 @@ pub struct Local {
 }
 
 impl Local {
-    /// Up to `most` bytes.
-    pub async fn read(&self, offset: u64, most: u64) -> Result<Bytes> {
-        let (file, size) = (self.file.clone(), most.min(self.size - offset) as usize);
+    /// Where the chunks from `offset` on begin.
+    pub fn chunks(&self, offset: u64) -> impl Iterator<Item = u64> + use<> {
+        (offset..self.size).step_by(CHUNK as usize)
+    }
+
+    pub async fn read(&self, offset: u64) -> Result<Bytes> {
+        let (file, size) = (self.file.clone(), CHUNK.min(self.size - offset) as usize);
         let bytes = blocking(move || crate::disk::read_at(&file, offset, size)).await?;
         ensure!(bytes.len() == size, "its staged copy has been cut short");
         Ok(bytes.into())

@@ -26,11 +26,16 @@ pub use sasl::Sasl;
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RESPONSE: usize = 100 << 20;
 
-pub trait Call: Message + Encodable {
+pub trait Call: Message + Encodable + Sized {
     const KEY: ApiKey;
     /// The last version before tagged fields and topic ids. Kafka 4 still takes each.
     const NEWEST: i16;
     type Response: Decodable;
+
+    /// The same request without what this version has no field for.
+    fn for_version(&self, _: i16) -> Option<Self> {
+        None
+    }
 }
 
 macro_rules! calls {
@@ -47,7 +52,6 @@ calls! {
     ApiVersions 0 ApiVersionsRequest ApiVersionsResponse;
     SaslHandshake 1 SaslHandshakeRequest SaslHandshakeResponse;
     SaslAuthenticate 1 SaslAuthenticateRequest SaslAuthenticateResponse;
-    Metadata 8 MetadataRequest MetadataResponse;
     InitProducerId 1 InitProducerIdRequest InitProducerIdResponse;
     Produce 7 ProduceRequest ProduceResponse;
     Fetch 11 FetchRequest FetchResponse;
@@ -59,6 +63,16 @@ calls! {
     LeaveGroup 1 LeaveGroupRequest LeaveGroupResponse;
     OffsetFetch 5 OffsetFetchRequest OffsetFetchResponse;
     OffsetCommit 7 OffsetCommitRequest OffsetCommitResponse;
+}
+
+impl Call for MetadataRequest {
+    const KEY: ApiKey = ApiKey::Metadata;
+    const NEWEST: i16 = 8;
+    type Response = MetadataResponse;
+
+    fn for_version(&self, version: i16) -> Option<Self> {
+        (version < 4).then(|| self.clone().with_allow_auto_topic_creation(true))
+    }
 }
 
 pub fn check(code: i16) -> Result<(), ResponseError> {
@@ -110,6 +124,8 @@ impl Connection {
     async fn call<C: Call>(&mut self, request: &C) -> Result<C::Response> {
         let version = self.versions.get(&(C::KEY as i16)).map_or(0, |newest| C::NEWEST.min(*newest));
         ensure!(version >= C::VERSIONS.min, "it is older than Kafka 1.0");
+        let older = request.for_version(version);
+        let request = older.as_ref().unwrap_or(request);
         let header = RequestHeader::default().with_request_api_key(C::KEY as i16).with_request_api_version(version);
         let (mut out, mut encoded) = (Vec::with_capacity(request.compute_size(version)? + 64), Ok(()));
         super::put_sized(&mut out, |out| {
@@ -157,7 +173,7 @@ impl Client {
                 let exchange = async {
                     let open = idle.and_then(|mut idle| dialer::is_open(&mut idle.stream).then_some(idle));
                     let mut connection = if let Some(open) = open { open } else { settings.connect(&address).await? };
-                    let response = crate::process::within(limit, connection.call(request)).await?;
+                    let response = crate::task::within(limit, connection.call(request)).await?;
                     anyhow::Ok((address.to_string(), connection, response))
                 };
                 exchange.await.with_context(|| format!("broker {address}"))

@@ -21,6 +21,8 @@ const HOST: &[u8] = b"host.name";
 const SEVERITY: &[u8] = b"severity";
 /// Each stands for four severity numbers, from 1.
 const SEVERITIES: [&str; 6] = ["trace", "debug", "info", "warn", "error", "fatal"];
+/// Those that only syslog has, with the numbers of the data model's appendix.
+const SYSLOG_SEVERITIES: [(&str, u64); 4] = [("notice", 10), ("crit", 18), ("alert", 19), ("emerg", 21)];
 const IDS: [(u8, &[u8], usize); 2] = [(9, b"trace_id", 16), (10, b"span_id", 8)];
 const MAX_DEPTH: usize = 16;
 
@@ -61,8 +63,10 @@ fn put_header(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
         put_field(number, &bytes, out);
     } else if name == SEVERITY {
         let text = String::from_utf8_lossy(value);
-        let rank = SEVERITIES.iter().position(|known| text.to_lowercase().starts_with(&known[..3]));
-        rank.inspect(|rank| put_varint(2, 4 * *rank as u64 + 1, out));
+        let mut numbered = SEVERITIES.into_iter().zip((1..).step_by(4)).chain(SYSLOG_SEVERITIES);
+        let is_it =
+            |known: &str| value.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(&known.as_bytes()[..3]));
+        numbered.find(|(known, _)| is_it(known)).inspect(|(_, number)| put_varint(2, *number, out));
         put_field(3, text.as_bytes(), out);
     } else if name != HOST_HEADER {
         put_pair(6, name, value, out);

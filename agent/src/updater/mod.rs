@@ -1,6 +1,8 @@
 //! One run of `edge-agent update`. It may be killed at any step: what changes the service is
 //! written down first, and the next run undoes whatever it finds written down.
 
+mod service;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -8,12 +10,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
-use super::fetch::{Server, binary_of};
-use super::installation::{self, BINARY, Installation, Intent, State};
-use super::manifest::{Manifest, Release};
-use super::service::{self, PROBATION, Service};
 use crate::config::{Outline, places};
 use crate::disk;
+use crate::update::command::version_of;
+use crate::update::fetch::{Server, binary_of};
+use crate::update::installation::{self, BINARY, Installation, Intent, State};
+use crate::update::manifest::{Manifest, Release};
+use service::{PROBATION, Service};
 
 /// Left free, so that an update cannot stop the spool.
 const RESERVE: u64 = 128 << 20;
@@ -28,7 +31,7 @@ pub struct Updater {
 
 impl Updater {
     pub fn new(outline: Outline) -> Result<Updater> {
-        let installation = Installation::of(outline.central);
+        let installation = places::installation(outline.central);
         let service = Service { unit: places::unit(outline.central), data_dir: outline.service_data_dir() };
         Ok(Updater { state: installation.state(), outline, installation, service })
     }
@@ -200,7 +203,7 @@ impl Updater {
     /// with. That also compiles its plugins, which keeps the restart short.
     fn rehearse(&self, release: &Release, name: &str, config: &Path) -> Result<String> {
         let binary = self.installation.version(name).join(BINARY);
-        let version = service::version_of(&binary, Some(self.service.user()?)).context("its binary does not run")?;
+        let version = version_of(&binary, Some(self.service.user()?)).context("its binary does not run")?;
         ensure!(
             release.version.as_ref().is_none_or(|promised| *promised == version),
             "its binary is version {version}"
@@ -252,7 +255,7 @@ impl Updater {
         switched?;
         self.state.intent = None;
         self.installation.save(&self.state)?;
-        let version = service::version_of(&self.installation.version(&from).join(BINARY), None)?;
+        let version = version_of(&self.installation.version(&from).join(BINARY), None)?;
         self.service
             .await_health(old, &version, Duration::ZERO)
             .context("the old version is back in place, and does not come up")?;

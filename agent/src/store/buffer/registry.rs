@@ -1,5 +1,3 @@
-//! `buffer`: a spool of its own in front of one store.
-//!
 //! Buffers outlive configurations. When one is removed with a backlog, that goes back through
 //! the routes; or, where that would repeat them into another store, to the dead letters.
 
@@ -7,103 +5,42 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::bucket::Numbered;
-use super::mailbox::{self, Delivery, Mailbox};
-use super::{Prepared, Site, Yard};
 use crate::dead_letters::{self, Stage};
 use crate::delivery::{Inlet, Store, receipt};
 use crate::disk;
 use crate::event::{Codec, Frame};
 use crate::route::{Backlog, Destination, Router, Routes};
-use crate::settings::Size;
 use crate::spool::{Cursor, Entry, Limits, Spool, WhenFull};
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Settings {
-    /// The store behind it.
-    pub store: Box<super::Settings>,
-    /// Where it keeps its backlog; under the data directory by default.
-    pub dir: Option<PathBuf>,
-    /// The most that it holds; 1 GiB by default.
-    pub max_size: Option<Size>,
-    /// What happens at `max_size`.
-    #[serde(default)]
-    pub when_full: WhenFull,
-}
-
-impl Settings {
-    pub fn prepare(&self, outer: &super::Settings, site: &Site) -> Result<Prepared> {
-        ensure!(
-            self.store.categories.is_empty(),
-            "a buffer's store takes all that the buffer does; move `categories` up"
-        );
-        let (child, codec, bucket) = (self.store.prepare(site)?, self.store.codec(), site.bucket);
-        let dir = self
-            .dir
-            .as_ref()
-            .map(|dir| outer.origin.resolve(dir))
-            .map(|dir| bucket.map_or(dir.clone(), |bucket| dir.join(bucket.to_string())));
-        let limits = Limits { max_size: self.max_size.map_or(1 << 30, |size| size.0), when_full: self.when_full };
-        let record = Record { name: outer.name(), categories: outer.categories.to_vec(), bucket, copied: site.copied };
-        Ok(Box::new(move |yard| {
-            let buffers = yard.buffers.clone();
-            let (spool, inlet, router) = buffers.lock().claim(record.clone(), dir, limits, &yard.dead)?;
-            let feeding_epoch = std::mem::replace(&mut yard.epoch, spool.epoch());
-            let child: Arc<dyn Store> = Arc::new(Numbered(bucket, child(yard)?));
-            yard.epoch = feeding_epoch;
-            router.lock().start(
-                BTreeMap::from([(LEG.into(), Destination { store: child, codec, delivered: Default::default() })]),
-                &yard.lanes,
-                &yard.winding_down,
-            );
-            let (store, mailbox) = mailbox::open(&record.label());
-            yard.crew.spawn_until_stop(fill(mailbox, spool, inlet));
-            Ok(store)
-        }))
-    }
-}
+use crate::store::mailbox::{self, Delivery, Mailbox};
+use crate::store::{Kind, Settings, Yard};
 
 const UNLIMITED: Limits = Limits { max_size: u64::MAX, when_full: WhenFull::Pause };
 /// The one route of a buffer's spool.
 const LEG: &str = "store";
 
-async fn fill(mut mailbox: Mailbox, spool: Spool, inlet: Arc<Mutex<Inlet>>) {
-    while let Some(Delivery { parcel, done }) = mailbox.deliveries.recv().await {
-        if tokio::time::timeout(Duration::from_secs(2), spool.room()).await.is_err() {
-            mailbox.condition.down("it is full, because the store behind it takes nothing");
-            spool.room().await;
-            mailbox.condition.up();
-        }
-        let (mut inlet, mark) = (inlet.lock(), parcel.mark());
-        let synced = match inlet.is_repeat("", &mark) {
-            _ if done.is_closed() => continue,
-            true => inlet.skip(parcel.frame.events()),
-            false => inlet.append("", &mark, parcel.floor, vec![parcel.frame]),
-        };
-        tokio::spawn(async move { _ = (receipt(synced).await, done.send(())) });
-    }
+/// Starts the lane from a buffer's spool to the store behind it.
+pub fn feed(router: &Mutex<Router>, store: Arc<dyn Store>, codec: Codec, yard: &Yard) {
+    let destination = Destination { store, codec, delivered: Default::default() };
+    router.lock().start(BTreeMap::from([(LEG.into(), destination)]), &yard.lanes, &yard.winding_down);
 }
 
 /// What is remembered of a buffer after the configuration has forgotten it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Record {
-    name: String,
-    categories: Vec<String>,
-    bucket: Option<u32>,
+pub struct Record {
+    pub name: String,
+    pub categories: Vec<String>,
+    pub bucket: Option<u32>,
     /// Some other store got the same events.
-    copied: bool,
+    pub copied: bool,
 }
 
 impl Record {
-    fn label(&self) -> String {
+    pub fn label(&self) -> String {
         self.bucket.map_or(self.name.clone(), |bucket| format!("{} of bucket {bucket}", self.name))
     }
 
@@ -137,11 +74,8 @@ impl Buffers {
     }
 
     /// Before a configuration's stores start.
-    pub fn begin(&mut self, stores: &[super::Settings]) {
-        let buffers = stores
-            .iter()
-            .flat_map(super::Settings::family)
-            .filter(|store| matches!(store.kind, super::Kind::Buffer(_)));
+    pub fn begin(&mut self, stores: &[Settings]) {
+        let buffers = stores.iter().flat_map(Settings::family).filter(|store| matches!(store.kind, Kind::Buffer(_)));
         let (wanted, known) = (
             BTreeSet::from_iter(buffers.map(|store| (store.name(), store.categories.to_vec()))),
             BTreeSet::from_iter(self.records.values().map(|record| (record.name.clone(), record.categories.clone()))),
@@ -179,7 +113,7 @@ impl Buffers {
     }
 
     #[expect(clippy::type_complexity)]
-    fn claim(
+    pub(super) fn claim(
         &mut self,
         record: Record,
         dir: Option<PathBuf>,
@@ -230,11 +164,7 @@ impl Buffers {
             let (store, mailbox) = mailbox::open(&record.name);
             tracing::info!("store {} is gone from the configuration; passing its backlog on", record.name);
             yard.crew.spawn_until_stop(bequeath(mailbox, heir, record));
-            open.router.lock().start(
-                BTreeMap::from([(LEG.into(), Destination { store, codec: Codec::Lz4, delivered: Default::default() })]),
-                &yard.lanes,
-                &yard.winding_down,
-            );
+            feed(&open.router, store, Codec::Lz4, yard);
         }
         Ok(())
     }
