@@ -29,7 +29,7 @@ class Agent:
         payload = sized(category) + bytes(8 + 3) + sized(lines)
         rest = struct.pack("<BBBII", 1, 0, 0, count, len(payload)) + sized(sized(category) + number(count)) + payload
         mark = number(self.index) + number(0) + number(self.sent) + number(zlib.crc32(rest))
-        self.send(b"\2" + mark + number(self.sent) + b"\1\0", struct.pack("<I", zlib.crc32(rest)) + rest)
+        self.send(b"\2" + mark + number(self.sent) + b"\1\0\0", struct.pack("<I", zlib.crc32(rest)) + rest)
         self.sent += 1
 
 

@@ -242,11 +242,12 @@ class Writer:
 
 
 class Proxy:
-    """Passes bytes on to a port, and can swallow those of either direction without closing."""
+    """Passes bytes on to a port, and can alter them, or swallow those of either direction without closing."""
 
     def __init__(self, target):
         self.port, self.target, self.sockets = free_port(), target, []
         self.swallow_requests = self.swallow_replies = False
+        self.alter = bytes
         self.listener = socket.create_server(("127.0.0.1", self.port))
         threading.Thread(target=self.accept, daemon=True).start()
 
@@ -266,7 +267,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
                 if not getattr(self, switch):
-                    sink.sendall(data)
+                    sink.sendall(self.alter(data))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -121,3 +121,20 @@ def test_a_ca_is_never_overwritten_and_keys_are_private(rig):
     assert "holds a CA already" in rig.fails("cert", "init", "ca")
     rig.issue("a")
     assert {(rig.dir / path).stat().st_mode & 0o777 for path in ("ca/ca.key", "a/tls/key.pem")} == {0o600}
+
+
+def test_once_fails_even_if_nobody_reads_its_totals(rig):
+    append(rig.input, "a\n")
+    agent, (closed, pipe) = rig.agent(store=network(free_port())), os.pipe()
+    os.close(closed)
+    assert subprocess.run([BINARY, "--once", "--deadline=1s", "--config", agent.config], stdout=pipe).returncode == 1
+
+
+def test_a_replay_finds_the_configuration_of_the_spool_that_it_finds(rig):
+    (home := rig.dir / "home/.config/edge-agent").mkdir(parents=True)
+    (home / "agent.toml").write_text('source = [{ type = "stdin" }]\nstore = [{ type = "null" }]')
+    sources = f'source = [{{ type = "taildir", paths = ["{rig.input}"] }}]\ncentral.tls = false\n'
+    (home / "central.toml").write_text(sources + 'store = [{ type = "null", categories = ["other"] }]')
+    append(rig.input, "a\n")
+    assert "dead letters 1" in rig.run("--central", "--once").stdout
+    assert "1 of them failed again" in rig.run("spool", "replay").stdout

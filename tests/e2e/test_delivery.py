@@ -199,3 +199,10 @@ def test_a_relay_keeps_the_first_agents_name(rig):
     [event] = last.events()
     assert (event["category"], event["body"]) == ("web", "x")
     assert event["headers"] == {"host": "origin", "zone": "a", "file": f"{rig.dir}/web-1/../in.log", "agent": "web-1"}
+
+
+def test_a_flood_that_packs_into_small_frames(rig):
+    collector, lines = rig.collector().start(), b"the same line, again and again\n" * 3_000_000
+    append(rig.input, lines)
+    rig.agent(store=network(collector)).once()
+    collector.expect(lines)

@@ -71,6 +71,19 @@ def test_a_disk_that_takes_nothing_holds_events_back_until_it_does(rig, on_disk,
     wait_for(lambda: victim.status()["healthy"], what=victim.log)
 
 
+@needs_root
+def test_a_store_on_a_disk_that_is_mounted_read_only(rig):
+    disk = Disk(rig, mebibytes=64)
+    _, collector, out = tiers(rig, "out")
+    append(rig.input, numbered(0, 100))
+    collector.wait_for_count("delivered", 100)
+    sh("mount", "-o", "remount,ro", disk.path)
+    append(rig.input, numbered(100, 20_000))
+    wait_for(lambda: "Read-only file system" in str(collector.status()["problems"]), what=collector.log)
+    sh("mount", "-o", "remount,rw", disk.path)
+    collector.expect(numbered(0, 20_000), under=out)
+
+
 @pytest.mark.parametrize("tier", [0, 1])
 def test_exhausted_descriptors(rig, tier):
     *nodes, _ = tiers(rig)

@@ -71,3 +71,11 @@ def test_a_refused_user_loses_nothing(rig, hdfs):
     hdfs.shell("-chown", "guest", "/closed")
     wait_for(lambda: agent.status()["healthy"], what=agent.log)
     assert hdfs.shell("-cat", "/closed/*") == b"a\n"
+
+
+def test_stores_that_differ_only_in_their_cluster_are_two(rig, hdfs):
+    Hdfs.configure(rig.dir / "other", {"fs.defaultFS": f"hdfs://127.0.0.1:{free_port()}"})
+    stores = [{"type": "hdfs", "path": "hdfs:///twins/{seq}", "config_dir": it} for it in ("../other", hdfs.conf)]
+    append(rig.input, "a\n")
+    agent = rig.agent(store={"type": "failover", "stores": stores}).start()
+    wait_for(lambda: hdfs.shell("-cat", "/twins/*") == b"a\n", 90, agent.log)

@@ -2,18 +2,20 @@
 
 import contextlib
 import ctypes
+import re
 import socket
 import ssl
 import struct
 import subprocess
 import threading
+import types
 
 import pytest
 from rig import append, file, free_port, needs_servers, network, numbered, tail, wait_for
 from servers import Kafka
 
 pytestmark = needs_servers
-PRODUCE, NOT_ENOUGH_REPLICAS, MESSAGE_TOO_LARGE = 0, 19, 10
+PRODUCE, NOT_ENOUGH_REPLICAS, MESSAGE_TOO_LARGE, UNKNOWN_TOPIC, FORBIDDEN = 0, 19, 10, 3, 29
 
 
 @pytest.fixture
@@ -110,6 +112,61 @@ def test_two_members_share_a_topic_in_every_compression(rig, kafka):
         kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
     for agent in agents:
         assert sorted(agent.wait_for_lines(2000, 60)) == sorted(numbered(0, 1000).splitlines() * 2)
+
+
+@pytest.mark.parametrize("when", ["metadata", "produce"])
+def test_a_forbidden_topic_holds_up_no_other(rig, kafka, when):
+    if when == "metadata":
+        kafka.mock("topic_set_error", b"closed", FORBIDDEN)
+    else:
+        fail_next(kafka, *[FORBIDDEN] * 1000)
+    sources = [tail(category="closed"), tail("../open.log", category="open")]
+    append(rig.input, "a\n")
+    agent = rig.agent(sources, {"type": "kafka", "brokers": kafka.brokers, "topic": "{category}"}).start()
+    agent.wait_for_count("dead", 1)
+    kafka.mock("clear_request_errors", PRODUCE)
+    append(rig.dir / "open.log", "b\n")
+    agent.wait_for_count("delivered", 1)
+    assert consume(kafka, "open") == b"b\n"
+
+
+def test_records_whose_answer_is_lost_stay_with_their_partition(rig):
+    rig.closers.append(kafka := Kafka(brokers=1))
+    kafka.mock("topic_create", b"t", 4, 1)
+    agent = rig.agent(store={"type": "kafka", "brokers": kafka.brokers, "topic": "t"}).start()
+    kafka.mock("broker_push_request_error_rtts", 1, PRODUCE, ctypes.c_size_t(1), 0, 60_000)
+    append(rig.input, "a\n")
+    partition = int(wait_for(lambda: consume(kafka, "t", "%p")))
+    kafka.mock("partition_set_leader", b"t", partition, -1)
+    wait_for(lambda: "no leader" in agent.log() or agent.status()["events"]["delivered"], 60, agent.log)
+    kafka.mock("partition_set_leader", b"t", partition, 1)
+    agent.wait_for_count("delivered", 1)
+    assert set(consume(kafka, "t", "%p\n").split()) == {b"%d" % partition}
+
+
+def test_the_source_starts_at_the_end_and_reads_on_while_a_topic_is_missing(rig, kafka):
+    kcat(kafka, "-P", "-t", "old", input=b"before\n")
+    kcat(kafka, "-P", "-t", "new", input=b"first\n")
+    kafka.mock("topic_set_error", b"new", UNKNOWN_TOPIC)
+    agent = rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": ["old", "new"], "start_at": "end"}).start()
+    agent.wait_for_log("refuses the topic new")
+    kcat(kafka, "-P", "-t", "old", input=b"after\n")
+    agent.expect(b"after\n")
+    kafka.mock("topic_set_error", b"new", 0)
+    agent.expect(b"after\nfirst\n", 90)
+
+
+def test_a_broker_with_older_versions_of_the_protocol(rig):
+    """Debian's kcat has an older mock of its own."""
+    command = ["kcat", "-X", "test.mock.num.brokers=1", "-b", f"127.0.0.1:{free_port()}", "-P", "-t", "x", "-d", "mock"]
+    rig.spawn(*command, stdin=subprocess.PIPE, stderr=(rig.dir / "said").open("w"))
+    brokers = [wait_for(lambda: re.search(r"bootstrap.servers=(\S+)", (rig.dir / "said").read_text()))[1]]
+    append(rig.input, numbered(0, 1000))
+    rig.agent(store={"type": "kafka", "brokers": brokers, "topic": "t", "key": "k"}).once()
+    assert consume(types.SimpleNamespace(brokers=brokers), "t") == numbered(0, 1000)
+    reader = rig.agent({"type": "kafka", "brokers": brokers, "topics": "t"}, name="reader")
+    reader.once()
+    assert reader.stored() == numbered(0, 1000)
 
 
 def guard(listener, context, broker, passwords):

@@ -201,7 +201,7 @@ def test_tap_selects_and_a_stuck_viewer_slows_nothing(rig):
 
 
 def test_top_in_a_terminal(rig):
-    agent = rig.agent(tail(category="web\x1b[2J")).start()
+    agent = rig.agent(tail(category="web\x1b[2J", name="taildir:")).start()
     rig.writer(rate=1000)
     tmux = ["tmux", "-S", rig.dir / "tmux"]
     subprocess.run(

@@ -138,7 +138,7 @@ def test_what_is_never_taken_is_a_dead_letter_and_what_is_rejected_is_counted(ri
     receiver = Receiver(rig, script)
     append(rig.input, numbered(0, 500) + b"bad\nold\n" + numbered(500, 1000))
     agent = rig.agent(store=receiver.store)
-    assert "dead letters 1, lost 1" in agent.once().stdout
+    assert "read 1002, delivered 1000, filtered 0, dead letters 1, lost 1" in agent.once().stdout
     assert receiver.bodies() == rig.input.read_text().replace("bad\n", "").splitlines()
     assert "400" in agent.run("spool", "dead-letters").stdout
 
@@ -148,6 +148,27 @@ def test_many_bad_events_take_no_good_one_with_them(rig):
     append(rig.input, b"bad\n" * 1100 + numbered(0, 1000) + b"bad\n")
     assert "dead letters 1101" in rig.agent(store=receiver.store).once().stdout.replace(",", "")
     assert receiver.bodies() == numbered(0, 1000).decode().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        ((400, {}, b"Client sent an HTTP request to an HTTPS server."), "https://"),
+        ((200, {"Content-Type": "text/html"}, b"<h1>Sign in</h1>"), "web page"),
+    ],
+)
+def test_a_wrong_address_is_an_outage(rig, answer, advice):
+    append(rig.input, numbered(0, 100))
+    agent = rig.agent(store=Receiver(rig, lambda *_: answer).store).start()
+    wait_for(lambda: advice in str(agent.status()["problems"]), what=agent.log)
+    assert agent.status()["events"]["queued"] == 100
+
+
+def test_each_of_syslogs_severities_has_its_number(rig):
+    receiver = Receiver(rig, lambda *_: (200, {}, b""))
+    append(rig.input, "emerg\nalert\ncrit\nerr\nwarning\nnotice\ninfo\ndebug\n")
+    rig.agent(tail(interceptors=[{"type": "extract", "pattern": "(?<severity>.+)"}]), receiver.store).once()
+    assert [record.severity_number for _, record in receiver.records] == [21, 19, 18, 17, 13, 10, 9, 5]
 
 
 def test_between_two_agents_over_tls(rig):

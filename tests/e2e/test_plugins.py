@@ -190,3 +190,25 @@ def test_a_damaged_or_foreign_cache_is_rebuilt(rig, harm):
     assert agent.stored() == b"[REDACTED]\n"
     began = time.time()
     assert agent.once().stderr == "" and all(path.stat().st_mtime < began for path in cached.parent.iterdir())
+
+
+def test_letters_that_fail_again_can_be_seen_with_the_agent_stopped(rig, built):
+    append(rig.input, "a\ntrap\n")
+    agent = rig.agent(tail(interceptors=[wasm(built("unruly"))]))
+    agent.once()
+    assert "1 of them failed again" in agent.run("spool", "replay").stdout
+    assert [letter["body"] for letter in letters(agent)] == ["trap"]
+    agent.once()
+    assert len(letters(agent)) == 1
+
+
+@pytest.mark.parametrize("interceptor", [wasm("redact"), {"type": "set", "headers": {"to": "-"}, "when": "^"}])
+@pytest.mark.parametrize("whose", ["source", "event"])
+def test_a_header_that_is_replaced_reaches_no_disk(rig, interceptor, whose):
+    append(rig.input, "to a-example.org\n")
+    given = [{"type": "set", "headers": {"to": "a@example.org"}, "when": "^" if whose == "event" else "never"}]
+    source = tail(headers={"to": "a@example.org"} if whose == "source" else {}, interceptors=[*given, interceptor])
+    agent = rig.agent(source, file(format="json")).start()
+    agent.wait_for_lines(1)
+    assert agent.events()[0]["headers"]["to"] in ("[REDACTED]", "-")
+    assert b"a-example.org" in agent.stored("state/spool") and b"a@example.org" not in agent.stored("state/spool")

@@ -34,11 +34,23 @@ def test_each_line_once_across_kills(rig, minio):
     assert not [path for path in agent.files("state/uploads") if path.name != "ledger"]
 
 
-def test_a_large_object_goes_in_parts(rig, minio):
+def test_a_large_object_goes_to_the_configured_endpoint(rig, minio):
+    rig.env["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{free_port()}"
     lines = b"".join(random.Random(n).randbytes(5000).hex().encode() + b"\n" for n in range(3000))
     append(rig.input, lines)
     rig.agent(store=minio.store("all.log")).once()
     assert list(objects(minio).values()) == [lines]
+
+
+def test_damage_on_the_way_is_refused_and_mended(rig, minio):
+    proxy = rig.proxy(minio)
+    proxy.alter = lambda data: data.replace(b"line", b"lime")
+    append(rig.input, numbered(0, 10))
+    store = minio.store("{seq}") | {"endpoint": f"http://127.0.0.1:{proxy.port}", "rotate_events": 10}
+    agent = rig.agent(store=store).start()
+    wait_for(lambda: "checksum" in str(agent.status()["problems"]).lower(), what=agent.log)
+    proxy.alter = bytes
+    assert list(wait_for(lambda: objects(minio)).values()) == [numbered(0, 10)]
 
 
 def test_an_outage_and_a_refused_key_lose_nothing(rig, minio):

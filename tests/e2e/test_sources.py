@@ -58,6 +58,19 @@ def test_logrotate(rig, glob, state, style):
     agent.expect(numbered(0, 30_200))
 
 
+@pytest.mark.parametrize(("tool", "extension"), [("xz", ".xz"), ("bzip2", ".bz2"), ("zstd", ".zst")])
+def test_unread_lines_come_from_each_kind_of_archive(rig, tool, extension):
+    agent = rig.agent()
+    append(rig.input, numbered(0, 100))
+    agent.once()
+    append(rig.input, numbered(100, 20_000))
+    Path(f"{rig.input}.1{extension}").write_bytes(subprocess.check_output([tool, "-c", rig.input]))
+    rig.input.unlink()
+    append(rig.input, numbered(20_000, 20_100))
+    agent.once()
+    agent.expect(numbered(0, 20_100))
+
+
 def test_a_new_directory_is_watched_while_a_file_is_busy(rig):
     (rig.dir / "logs/a").mkdir(parents=True)
     # So that the file is written to during a scan.
@@ -169,7 +182,7 @@ def test_a_cutover_from_flume_neither_repeats_nor_skips(rig):
 def test_container_logs_with_traces(rig):
     lines = ["P ERROR a", "F  long one", "F \tat x", "F next"]
     append(rig.input, "".join(f"2026-01-02T03:04:05Z stdout {line}\n" for line in lines))
-    agent = rig.agent(tail(format="cri", multiline={"preset": "java"}), JSON).start()
+    agent = rig.agent(tail(format="cri", multiline="java"), JSON).start()
     agent.wait_for_lines(2, BEFORE_A_SCAN)
     assert [event["body"] for event in agent.events()] == ["ERROR a long one\n\tat x", "next"]
     assert agent.events()[0]["timestamp"] == "2026-01-02T03:04:05Z"

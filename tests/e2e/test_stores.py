@@ -192,7 +192,7 @@ def test_the_binary_formats_with_their_own_readers(rig):
 def test_what_thrift_cannot_hold_is_a_dead_letter(rig):
     append(rig.input, "a\n\n" + "x" * 20 + "\n")
     agent = rig.agent(store=file(format="thrift", chunk_size=16))
-    assert "dead letters 2" in agent.once().stdout
+    assert "read 3, delivered 1, filtered 0, dead letters 2" in agent.once().stdout
     assert agent.stored() == b"\1\0\0\0a"
 
 
@@ -324,3 +324,10 @@ def test_a_stopped_agents_buffer_shows_its_backlog(rig):
     wait_for(lambda: "2 events wait for later, in its own spool" in agent.run("spool", "inspect").stdout)
     agent.stop()
     assert "2 events wait for later, in its own spool" in agent.run("spool", "inspect").stdout
+
+
+def test_a_number_goes_before_both_extensions_of_a_compressed_file(rig):
+    append(rig.input, "a\nb\n")
+    agent = rig.agent(store=file("out/web.log.gz", compression="gzip", rotate_events=1))
+    agent.once()
+    assert names(agent) == ["web.log.gz", "web_000001.log.gz"]

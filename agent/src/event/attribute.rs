@@ -63,6 +63,21 @@ impl<'a> Attributes<'a> {
         })
     }
 
+    /// Packs these and then `changes`, leaving out the values that those replace: an interceptor
+    /// may have replaced them because they are secret.
+    #[inline]
+    pub fn pack_changed(self, changes: &[u8], out: &mut Vec<u8>) {
+        if changes.is_empty() {
+            return out.extend_from_slice(self.0);
+        }
+        let stays = |attribute: &Attribute| match attribute {
+            Attribute::Header(name, _) => Attributes(changes).header(name).is_none(),
+            _ => true,
+        };
+        self.filter(stays).for_each(|attribute| attribute.pack(out));
+        out.extend_from_slice(changes);
+    }
+
     /// `Some(None)` if the header was removed, `None` if it is not mentioned.
     pub fn header(self, wanted: &[u8]) -> Option<Option<&'a [u8]>> {
         self.fold(None, |found, attribute| match attribute {

@@ -78,14 +78,15 @@ impl Shared {
 
     pub fn with<'a>(&self, changes: impl IntoIterator<Item = Attribute<'a>>) -> Shared {
         let mut changed = self.clone();
-        let mut headers = self.headers.to_vec();
+        let (mut added, mut headers) = (Vec::new(), Vec::new());
         for change in changes {
             match change {
                 Attribute::Category(name) => changed.category = Bytes::copy_from_slice(name),
                 Attribute::Timestamp(time) => changed.timestamp = time,
-                header => header.pack(&mut headers),
+                header => header.pack(&mut added),
             }
         }
+        Attributes(&self.headers).pack_changed(&added, &mut headers);
         changed.headers = headers.into();
         changed
     }
@@ -150,6 +151,17 @@ impl Batch {
             let note = notes.next_if(|(at, _)| *at == index).map_or(&[][..], |(_, note)| note);
             Event { body, shared: &self.shared, note }
         })
+    }
+
+    /// Forgets the shared headers that every event replaces.
+    pub fn drop_unused_headers(&mut self) {
+        let is_used = |attribute: &Attribute| match attribute {
+            Attribute::Header(name, _) => self.events().any(|event| Attributes(event.note).header(name).is_none()),
+            _ => true,
+        };
+        if !self.is_uniform() {
+            self.shared.headers = Attribute::packed(Attributes(&self.shared.headers).filter(is_used)).into();
+        }
     }
 
     /// The events that `keep` accepts, in order.

@@ -162,6 +162,7 @@ impl Chain {
                 .dead
                 .extend(outcome.failed.into_iter().map(|(batch, reason)| dead_letters::label(batch, stage, &reason)));
             (result.passed, result.rest) = (outcome.passed, result.rest + outcome.rest);
+            result.passed.iter_mut().for_each(Batch::drop_unused_headers);
         }
         result
     }

@@ -1,7 +1,7 @@
 //! The loop that the built-in interceptors share.
 
 use super::Outcome;
-use crate::event::{Batch, BatchBuilder, Event, MAX_EVENT_SIZE};
+use crate::event::{Attributes, Batch, BatchBuilder, Event, MAX_EVENT_SIZE};
 
 /// What an interceptor does to one event.
 #[derive(Default)]
@@ -16,17 +16,18 @@ pub struct Edit {
 pub fn rewrite(batch: Batch, outcome: &mut Outcome, mut change: impl FnMut(&Event, &mut Edit)) {
     /// Keeps offsets far from overflowing, whatever the edits add.
     const PIECE: usize = 8 << 20;
-    let (mut edit, mut too_large) = (Edit::default(), BatchBuilder::default());
+    let (mut edit, mut note, mut too_large) = (Edit::default(), Vec::new(), BatchBuilder::default());
     let mut out = BatchBuilder::with_capacity(batch.bodies.data().len());
     for event in batch.events() {
         edit.note.clear();
-        edit.note.extend_from_slice(event.note);
         edit.body.clear();
         edit.replaces = false;
         change(&event, &mut edit);
         let body = if edit.replaces { &edit.body } else { event.body };
-        match body.len() + edit.note.len() <= MAX_EVENT_SIZE {
-            true => out.push(body, &edit.note),
+        note.clear();
+        Attributes(event.note).pack_changed(&edit.note, &mut note);
+        match body.len() + note.len() <= MAX_EVENT_SIZE {
+            true => out.push(body, &note),
             false => too_large.push_event(&event),
         }
         if out.size() > PIECE {

@@ -103,17 +103,20 @@ fn accept(input: &Batch, output: Output, keep_failed: bool) -> Result<Filtered> 
 
     let (mut notes, mut entries, mut text) =
         (input.notes().peekable(), changes.entries.iter().peekable(), &changes.text[..]);
-    let (mut builder, mut note) = (BatchBuilder::with_capacity(bodies.data().len()), Vec::new());
+    let (mut builder, mut changed, mut note) =
+        (BatchBuilder::with_capacity(bodies.data().len()), Vec::new(), Vec::new());
     for ((body, origin), index) in bodies.iter().zip(origins).zip(0..) {
         while let Some((_, event)) = kept.next_if(|(failure, _)| failure.event < origin) {
             builder.push_event(&event);
         }
         while notes.next_if(|(at, _)| *at < origin as usize).is_some() {}
-        note.clear();
-        note.extend_from_slice(notes.peek().filter(|(at, _)| *at == origin as usize).map_or(&[], |(_, note)| note));
+        changed.clear();
         while let Some(change) = entries.next_if(|change| change.event == index) {
-            attribute(change, &mut text).context("a change does not fit `text`")?.pack(&mut note);
+            attribute(change, &mut text).context("a change does not fit `text`")?.pack(&mut changed);
         }
+        let earlier = notes.peek().filter(|(at, _)| *at == origin as usize).map_or(&[][..], |(_, note)| note);
+        note.clear();
+        crate::event::Attributes(earlier).pack_changed(&changed, &mut note);
         ensure!(body.len() + note.len() <= MAX_EVENT_SIZE, "an event is larger than 24 MiB");
         ensure!(builder.size() <= 4 * MAX_EVENT_SIZE, "its events and their headers come to over 96 MiB");
         builder.push(body, &note);

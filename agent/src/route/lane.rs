@@ -17,10 +17,11 @@ use crate::observe::metrics::Metric;
 use crate::spool::{Position, Spool};
 use crate::task::{Crew, blocking};
 
-/// How many bytes of frames a store may hold unconfirmed.
-const WINDOW_BYTES: usize = 4 << 20;
-/// A frame for a collector takes two round trips, one for its grant and one for its acknowledgement.
-const LINK_WINDOW_BYTES: usize = 2 * WINDOW_BYTES;
+/// How many bytes a store may hold unconfirmed, counted unpacked.
+const WINDOW: usize = 3 << 20;
+/// The same, packed, on the way to a collector. It covers two round trips, one for a frame's
+/// grant and one for its acknowledgement.
+const LINK_WINDOW: usize = 8 << 20;
 /// After a power cut a lane starts again from up to this long before.
 const SYNC_DELAY: Duration = Duration::from_secs(2);
 
@@ -39,7 +40,7 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(spool: Spool, destination: Destination) -> Lane {
-        let window = if destination.codec == Codec::Plain { WINDOW_BYTES } else { LINK_WINDOW_BYTES };
+        let window = if destination.codec == Codec::Plain { WINDOW } else { LINK_WINDOW };
         Lane { spool, destination, window: Arc::new(Semaphore::new(window)), diverted: Metric::default() }
     }
 
@@ -66,8 +67,9 @@ impl Lane {
             if let Some(stored) = reader.next().await.filter(|stored| within(stored.at))
                 && let Some(frame) = self.select(leg, &stored.frame)
             {
-                // A store that takes a frame apart holds it unpacked.
-                let size = frame.bytes().len().max(frame.payload_size() / 4).min(WINDOW_BYTES) as u32;
+                // Even on a link, a store may take a frame apart.
+                let unpacked = frame.payload_size() / if self.destination.codec == Codec::Plain { 1 } else { 4 };
+                let size = frame.bytes().len().max(unpacked).min(WINDOW) as u32;
                 let lease = Lease::new(self.window.clone().acquire_many_owned(size).await.expect("never closed"));
                 let (events, weak) = (frame.events(), Arc::downgrade(&lease));
                 let floor = bookmark.position().seq;

@@ -3,7 +3,7 @@
 //! A message is two little-endian 4-byte lengths, a postcard value, and a frame if it has one.
 //! The sender says `Hello` and the collector `Welcome` or `Refuse`. Frames then flow in order,
 //! many ahead of their acknowledgements, within credit: small ones within a standing allowance,
-//! larger ones each under a grant from the collector's one memory budget.
+//! the others each under a grant from the collector's one memory budget.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub enum FromSender {
         newest_version: u32,
         host: String,
     },
-    /// Asks for a grant for the next large frame that has none.
+    /// Asks for a grant for a frame that is large, or that the allowance has no room for.
     Ask {
         size: u32,
     },
@@ -54,6 +54,8 @@ pub struct Envelope {
     pub recent: bool,
     /// Where a collector that forwards got the frame from. It is believed from collectors alone.
     pub agent: Option<Arc<str>>,
+    /// It uses the oldest grant, and not the allowance.
+    pub granted: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

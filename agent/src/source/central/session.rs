@@ -126,7 +126,7 @@ impl Session {
             if we_owe {
                 waiting_since = Instant::now();
             }
-            let max_frame = self.granted.front().map_or(SMALL_FRAME, |(size, _)| *size);
+            let max_frame = self.granted.front().map_or(SMALL_FRAME, |(size, _)| SMALL_FRAME.max(*size));
             tokio::select! {
                 biased;
                 () = crew.stopping() => return Ok(()),
@@ -170,16 +170,21 @@ impl Session {
         self.visit.heard();
         match message {
             FromSender::Ask { size } => {
-                let fits = (SMALL_FRAME + 1..=MAX_FRAME_SIZE).contains(&(size as usize));
+                let fits = (1..=MAX_FRAME_SIZE).contains(&(size as usize));
                 ensure!(fits && self.asked.len() <= WINDOW_FRAMES, "it asks for more than the protocol allows");
                 self.asked.push_back(size as usize);
             }
             FromSender::Frame(envelope) => {
-                let credit = match frame.len() > SMALL_FRAME {
-                    true => Credit::Grant(self.granted.pop_front().context("it sent a frame without a grant")?.1),
-                    false => Credit::Allowance(frame.len()),
+                let credit = match envelope.granted {
+                    true => {
+                        let grant = self.granted.pop_front().filter(|(size, _)| frame.len() <= *size);
+                        Credit::Grant(grant.context("it sent a frame without a grant")?.1)
+                    }
+                    false => {
+                        self.allowance_used += frame.len();
+                        Credit::Allowance(frame.len())
+                    }
                 };
-                self.allowance_used += if frame.len() > SMALL_FRAME { 0 } else { frame.len() };
                 ensure!(self.allowance_used <= ALLOWANCE, "it sent more than its allowance");
                 let relayed = envelope.agent.clone().filter(|agent| self.relays && agent.len() <= 255);
                 let frame = Frame::parse(frame, relayed.or_else(|| self.agent.clone()))?;

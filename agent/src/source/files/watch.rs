@@ -59,7 +59,7 @@ impl Inbox {
         // the kernel merges one file's events, and a gap shows that the thread had run out.
         let caught_up = alone || last.elapsed() > Duration::from_micros(200);
         if repeated && caught_up && !self.commanded.load(Relaxed) {
-            std::thread::sleep(Duration::from_millis(30));
+            std::thread::sleep(Duration::from_millis(40));
         }
         *last = Instant::now();
     }

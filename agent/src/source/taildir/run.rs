@@ -20,7 +20,7 @@ use crate::source::{Post, Progress};
 use crate::spool::Cursor;
 
 /// After a read that found little, the next waits this long, so a trickle is read in sips.
-const PACE: Duration = Duration::from_millis(70);
+const PACE: Duration = Duration::from_millis(80);
 const POLL: Duration = Duration::from_secs(1);
 
 struct Runner {

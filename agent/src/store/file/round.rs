@@ -69,7 +69,7 @@ impl Round {
     /// A round with many files grows larger, so that each file's write is still worth its cost.
     pub fn is_full(&self) -> bool {
         const MAX_FILES: usize = 20_000;
-        self.size >= (self.piles.len() * (32 << 10)).clamp(2 << 20, 32 << 20) || self.piles.len() >= MAX_FILES
+        self.size >= (self.piles.len() * (32 << 10)).clamp(4 << 20, 32 << 20) || self.piles.len() >= MAX_FILES
     }
 }
 

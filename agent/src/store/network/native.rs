@@ -94,29 +94,36 @@ async fn greet(dialer: &mut Dialer, host: String) -> Result<Link> {
     dialer.dial(greet).await
 }
 
-/// What may be sent on one connection. Counts are from the front of the queue.
+/// What may be sent on one connection. It follows the queue from its front.
 #[derive(Default)]
 struct Credit {
-    asked: usize,
+    /// For each frame, whether a grant was asked for it. The others are within the allowance.
+    asked: VecDeque<bool>,
     sent: usize,
     grants: usize,
     allowance_used: usize,
 }
 
 impl Credit {
-    fn spend(&mut self, size: usize) -> bool {
-        match size > SMALL_FRAME {
-            true if self.grants > 0 => self.grants -= 1,
-            false if self.allowance_used + size <= ALLOWANCE => self.allowance_used += size,
-            _ => return false,
-        }
+    /// Returns whether the next frame needs a grant.
+    fn plan(&mut self, size: usize) -> bool {
+        let needs_grant = size > SMALL_FRAME || self.allowance_used + size > ALLOWANCE;
+        self.allowance_used += if needs_grant { 0 } else { size };
+        self.asked.push_back(needs_grant);
+        needs_grant
+    }
+
+    /// If the next frame may go, whether that is under a grant.
+    fn spend(&mut self) -> Option<bool> {
+        let granted = *self.asked.get(self.sent)?;
+        self.grants = self.grants.checked_sub(granted.into())?;
         self.sent += 1;
-        true
+        Some(granted)
     }
 
     fn acknowledged(&mut self, size: usize) {
-        (self.asked, self.sent) = (self.asked - 1, self.sent - 1);
-        if size <= SMALL_FRAME {
+        self.sent -= 1;
+        if self.asked.pop_front() == Some(false) {
             self.allowance_used -= size;
         }
     }
@@ -155,20 +162,21 @@ async fn converse(sender: &mut Sender, mut link: Link) -> Result<()> {
 }
 
 async fn transmit(sender: &mut Sender, link: &mut Link, credit: &mut Credit) -> Result<()> {
-    for delivery in sender.queue.range(credit.asked..) {
+    for delivery in sender.queue.range(credit.asked.len()..) {
         let size = delivery.parcel.frame.bytes().len();
-        if size > SMALL_FRAME {
+        if credit.plan(size) {
             link.queue(&FromSender::Ask { size: size as u32 });
         }
     }
-    credit.asked = sender.queue.len();
-    while let Some(parcel) = sender.queue.get(credit.sent).map(|delivery| &delivery.parcel)
-        && credit.spend(parcel.frame.bytes().len())
-    {
+    while let Some(granted) = credit.spend() {
+        let parcel = &sender.queue[credit.sent - 1].parcel;
         sender.ever_sent = sender.ever_sent.max(credit.sent);
         let (recent, agent) = (parcel.id.epoch == sender.epoch, parcel.frame.agent.clone());
-        link.send_frame(Envelope { mark: parcel.mark(), floor: parcel.floor, recent, agent }, parcel.frame.bytes())
-            .await?;
+        link.send_frame(
+            Envelope { mark: parcel.mark(), floor: parcel.floor, recent, agent, granted },
+            parcel.frame.bytes(),
+        )
+        .await?;
     }
     link.flush().await
 }
@@ -187,4 +195,14 @@ fn hear(sender: &mut Sender, credit: &mut Credit, message: FromCollector) -> Res
         FromCollector::Alive | FromCollector::Welcome { .. } => {}
     }
     Ok(())
+}
+
+#[test]
+fn a_flood_of_small_frames_goes_on_under_grants() {
+    let mut credit = Credit::default();
+    assert_eq!([SMALL_FRAME; 6].map(|size| credit.plan(size)), [false, false, false, false, true, true]);
+    credit.grants = 1;
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| credit.spend())), [false, false, false, false, true]);
+    credit.acknowledged(SMALL_FRAME);
+    assert!(!credit.plan(SMALL_FRAME) && credit.plan(1));
 }

@@ -1,0 +1,62 @@
+"""What one source does to another when the configuration changes, above all across included files."""
+
+import time
+
+from rig import Node, append, file, inline, tail, wait_for
+
+BY_CATEGORY = file("out/{category}")
+
+
+def stored(agent):
+    return {path.name: path.read_text() for path in agent.files()}
+
+
+def write_fragment(agent, name, source):
+    (agent.dir / "conf.d").mkdir(exist_ok=True)
+    (agent.dir / "conf.d" / name).write_text(f"source = [{inline(source)}]")
+
+
+def test_sources_on_one_file_come_and_go_and_each_keeps_its_position(rig):
+    agent = rig.agent(store=BY_CATEGORY)
+    for turn, categories in enumerate(["a", "ab", "ab", "ba", "a", "a", "ab"]):
+        append(rig.input, f"{turn}\n")
+        agent.configure(source=[tail(category=name) for name in categories]).once()
+    assert stored(agent) == dict.fromkeys("ab", "0\n1\n2\n3\n4\n5\n6\n")
+
+
+def test_a_position_has_one_heir(rig):
+    agent = rig.agent(store=BY_CATEGORY)
+    for turn, categories in enumerate(["a", "bc", "bc", "bc"]):
+        append(rig.input, f"{turn}\n")
+        agent.configure(source=[tail(category=name) for name in categories]).once()
+    assert stored(agent) == {"a": "0\n", "b": "1\n2\n3\n", "c": "0\n1\n2\n3\n"}
+
+
+def test_a_skipped_fragment_keeps_its_positions_and_fails_a_single_run(rig):
+    agent, log, source = rig.agent(include=["conf.d/*"]), rig.dir / "b.log", tail("../../b.log*")
+    write_fragment(agent, "b", source)
+    append(log, "1\n")
+    agent.once()
+    log.rename(f"{log}.1")
+    write_fragment(agent, "b", source | {"typo": 1})
+    assert "were skipped" in rig.fails("--once", "--config", agent.config)
+    write_fragment(agent, "b", source)
+    append(log, "2\n")
+    agent.once()
+    assert agent.stored() == b"1\n2\n"
+
+
+def test_one_fragment_does_not_restart_the_command_of_another(rig):
+    agent = Node(rig, "agent", {"include": ["conf.d/*"], "store": [file()]}).start()
+    time.sleep(1)
+    for count, name in enumerate("cba", 1):
+        write_fragment(agent, name, {"type": "exec", "command": f"echo {name}; sleep 100"})
+        agent.reload()
+        agent.expect(b"c\nb\na\n"[: 2 * count])
+
+
+def test_a_fragment_cannot_take_the_collectors_name(rig):
+    collector = rig.collector(include=["conf.d/*"])
+    write_fragment(collector, "a", tail(name="central"))
+    collector.start()
+    wait_for(lambda: "is taken" in str(collector.status()["problems"]))
