@@ -99,6 +99,10 @@ def test_a_wrong_configuration_names_the_file_the_line_and_the_fix(rig, text, li
         assert f"a.toml:{line}: " in message and advice in message
 
 
+def test_a_pattern_under_when_is_no_variable(rig):
+    rig.agent(tail(interceptors=[{"type": "set", "category": "c", "when": r"\${1}"}])).run("validate")
+
+
 def test_validate_touches_nothing(rig):
     agent = rig.agent(tail(interceptors=[{"type": "wasm", "plugin": "access-log"}]), network(free_port()))
     before = sorted(rig.dir.rglob("*"))

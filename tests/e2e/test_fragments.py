@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from rig import Node, append, file, inline, tail, wait_for
 
 BY_CATEGORY = file("out/{category}")
@@ -24,12 +25,21 @@ def test_sources_on_one_file_come_and_go_and_each_keeps_its_position(rig):
     assert stored(agent) == dict.fromkeys("ab", "0\n1\n2\n3\n4\n5\n6\n")
 
 
-def test_a_position_has_one_heir(rig):
-    agent = rig.agent(store=BY_CATEGORY)
-    for turn, categories in enumerate(["a", "bc", "bc", "bc"]):
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        (["a", "bc", "bc"], {"a": "0", "b": "12", "c": "12"}),
+        (["ab", "cd", "cd"], {"a": "0", "b": "0", "c": "12", "d": "12"}),
+        (["ab", "b", "c"], {"a": "0", "b": "01", "c": "2"}),
+        (["ab", "a", "c"], {"a": "01", "b": "0", "c": "2"}),
+    ],
+)
+def test_renamed_sources_go_on_from_the_latest_positions(rig, turns, expected):
+    agent = rig.agent(store=file("out/{category}", newline="never"))
+    for turn, categories in enumerate(turns):
         append(rig.input, f"{turn}\n")
         agent.configure(source=[tail(category=name) for name in categories]).once()
-    assert stored(agent) == {"a": "0\n", "b": "1\n2\n3\n", "c": "0\n1\n2\n3\n"}
+    assert stored(agent) == expected
 
 
 def test_a_skipped_fragment_keeps_its_positions_and_fails_a_single_run(rig):

@@ -98,6 +98,9 @@ def test_what_the_source_refuses_and_how(rig):
     assert post(port, "{").status == 400 and post(port, b"\xff", Content_Type="application/x-protobuf").status == 400
     assert post(port, gzip.compress(bytes(500 << 20), 1)[:1000_000], Content_Encoding="gzip").status == 413
     assert post(port, None, Content_Length=str(1 << 30)).status == 413 and agent.proc("VmHWM") < 100 << 10
+    attributes = [{"key": str(number), "value": {"boolValue": True}} for number in range(1001)]
+    crowded = {"resourceLogs": [{"scopeLogs": [{"logRecords": [{"attributes": attributes}]}]}]}
+    assert post(port, json.dumps(crowded)).status in (400, 413)
     filler = "".join(map(str, range(20_000)))
     assert post(port, as_json(filler)).read() == b"{}"
     wait_for(lambda: agent.status()["sources"][0]["paused"])

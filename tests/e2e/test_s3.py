@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import signal
 
 import pytest
 from rig import append, file, free_port, kill_often, needs_servers, numbered, tail, wait_for
@@ -16,12 +17,15 @@ def minio(rig):
     return rig.closers[-1]
 
 
-def objects(minio):
+def client(minio):
     from minio import Minio as Client
 
-    client = Client(f"127.0.0.1:{minio.port}", minio.KEY, minio.SECRET, secure=False, region="us-east-1")
-    listed = client.list_objects("logs", recursive=True)
-    return {it.object_name: client.get_object("logs", it.object_name).read() for it in listed}
+    return Client(f"127.0.0.1:{minio.port}", minio.KEY, minio.SECRET, secure=False, region="us-east-1")
+
+
+def objects(minio):
+    listed = client(minio).list_objects("logs", recursive=True)
+    return {it.object_name: client(minio).get_object("logs", it.object_name).read() for it in listed}
 
 
 def test_each_line_once_across_kills(rig, minio):
@@ -51,6 +55,19 @@ def test_damage_on_the_way_is_refused_and_mended(rig, minio):
     wait_for(lambda: "checksum" in str(agent.status()["problems"]).lower(), what=agent.log)
     proxy.alter = bytes
     assert list(wait_for(lambda: objects(minio)).values()) == [numbered(0, 10)]
+
+
+def test_a_frozen_service_is_told_of_and_waited_for(rig, minio):
+    headers = {"x-amz-storage-class": "REDUCED_REDUNDANCY"}
+    agent = rig.agent(store=minio.store("{seq}") | {"rotate_events": 1, "headers": headers}).start()
+    append(rig.input, "a\n")
+    wait_for(lambda: objects(minio))
+    minio.process.send_signal(signal.SIGSTOP)
+    append(rig.input, "b\n")
+    wait_for(lambda: "no answer" in str(agent.status()["problems"]), 60, agent.log)
+    minio.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: list(objects(minio).values()) == [b"a\n", b"b\n"] and agent.status()["healthy"])
+    assert {it.storage_class for it in client(minio).list_objects("logs")} == {"REDUCED_REDUNDANCY"}
 
 
 def test_an_outage_and_a_refused_key_lose_nothing(rig, minio):

@@ -153,7 +153,9 @@ impl Pipeline {
 
         let running = self.sources.iter().map(|(name, source)| (name.clone(), source.globs.clone()));
         let starting = sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()));
-        let roster = Arc::new(Roster { globs: running.chain(starting).collect(), has_gaps: !self.skipped.is_empty() });
+        let (globs, has_gaps) = (running.chain(starting).collect(), !self.skipped.is_empty());
+        let roster = Arc::new(Roster { globs, has_gaps, ..Roster::default() });
+        let starting = roster.all_started.clone().drop_guard();
         for (name, source) in sources {
             if let Some(running) = self.sources.get_mut(&name) {
                 running.intake.reconfigure(source.processor);
@@ -187,6 +189,7 @@ impl Pipeline {
                 },
             );
         }
+        drop(starting);
         self.start_stores(stores)?;
         self.whole = true;
         Ok(())

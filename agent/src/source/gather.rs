@@ -6,7 +6,15 @@ use super::lines::push_within;
 use crate::event::{Attributes, Batch, BatchBuilder, Shared};
 
 /// Of one event's category and headers.
-pub const MAX_ATTRIBUTES: usize = 1 << 20;
+const MAX_ATTRIBUTES: usize = 1 << 20;
+/// Finding a header takes a look at all of them.
+const MAX_HEADERS: usize = 1000;
+
+#[inline]
+pub fn fits(attributes: &[u8]) -> bool {
+    attributes.len() <= MAX_HEADERS
+        || (attributes.len() <= MAX_ATTRIBUTES && Attributes(attributes).count() <= MAX_HEADERS)
+}
 
 /// As long as events are labelled alike, as they mostly are, they need no notes.
 pub struct Gatherer {
@@ -24,7 +32,7 @@ impl Gatherer {
 
     #[inline]
     pub fn push(&mut self, body: &[u8], attributes: &[u8]) -> Result<()> {
-        ensure!(attributes.len() <= MAX_ATTRIBUTES, "an event's category and headers are over 1 MiB");
+        ensure!(fits(attributes), "an event has over 1,000 headers, or over 1 MiB of them");
         if self.alike.is_empty() {
             attributes.clone_into(&mut self.common);
         }

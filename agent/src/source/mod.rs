@@ -134,6 +134,8 @@ pub struct Roster {
     pub globs: BTreeMap<String, Option<Arc<taildir::Globs>>>,
     /// A fragment is skipped, so a cursor that belongs to none of these may yet be needed.
     pub has_gaps: bool,
+    /// Each has read the cursors, which may change from now on.
+    pub all_started: tokio_util::sync::CancellationToken,
 }
 
 impl Roster {

@@ -120,7 +120,7 @@ pub fn set_aside(dir: &Path, first_seq: u64) {
 #[test]
 fn a_broken_segment_gives_only_frames_that_were_written() {
     use crate::event::{Codec, tests::batch};
-    let (dir, mut segment) = (tempfile::tempdir().unwrap(), Vec::new());
+    let (dir, mut segment) = (tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap(), Vec::new());
     let frame = Frame::pack(vec![batch("web", &["one", "two"])], Codec::Plain).remove(0);
     for _ in 0..3 {
         let (place, frames) = ((0, segment.len() as u64), vec![(&frame).into()]);

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{Client, Url};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use crate::event::Event;
 use crate::observe::{self, metrics, quote};
 use crate::settings::{Origin, Period, Secret, Size};
 use crate::wire::otlp;
-use crate::wire::outside::{Trust, start_of};
+use crate::wire::outside::{Trust, header_map, start_of};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -54,11 +54,8 @@ impl Settings {
         if url.path() == "/" {
             url.set_path(otlp::PATH);
         }
-        let mut headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(otlp::PROTOBUF))]);
-        for (name, value) in &self.headers {
-            let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.0.trim()).ok());
-            headers.extend([pair.with_context(|| format!("the header {name:?} has a character that HTTP forbids"))?]);
-        }
+        let mut headers = header_map(&self.headers)?;
+        headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static(otlp::PROTOBUF));
         let gzip = self.compression == Compression::Gzip;
         headers.extend(gzip.then(|| (header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
         let client = self.tls.http_client(origin, self.timeout.map_or(Duration::from_secs(30), |period| period.0))?;

@@ -1,15 +1,17 @@
 //! Clients of outside services, whose certificates come from public CAs or the user's own.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use rustls::RootCertStore;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::tls;
-use crate::settings::Origin;
+use crate::settings::{Origin, Secret};
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -62,6 +64,14 @@ impl Trust {
             .timeout(timeout);
         Ok(builder.build()?)
     }
+}
+
+pub fn header_map(headers: &BTreeMap<String, Secret>) -> Result<HeaderMap> {
+    let pairs = headers.iter().map(|(name, value)| {
+        let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.0.trim()).ok());
+        pair.with_context(|| format!("the header {name:?} has a character that HTTP forbids"))
+    });
+    pairs.collect()
 }
 
 /// Without a name or password, or a query, which may hold a token.

@@ -30,6 +30,9 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const DEAD_LETTER_PATIENCE: Duration = Duration::from_secs(5);
 /// The most of the budget that one sender holds, and less when many want some.
 const SHARE: usize = 4 << 20;
+/// Small frames share one turn at the budget, up to this size together.
+const TURN: usize = 256 << 10;
+const _: () = assert!(MAX_FRAME_SIZE <= BUDGET);
 
 /// What a frame holds until it is synced.
 enum Credit {
@@ -49,7 +52,7 @@ struct Session {
     copy: usize,
     asked: VecDeque<usize>,
     acquiring: Option<BoxFuture<'static, OwnedSemaphorePermit>>,
-    granted: VecDeque<(usize, OwnedSemaphorePermit)>,
+    granted: VecDeque<OwnedSemaphorePermit>,
     /// The frame that is on its way into the spool. Nothing more is read meanwhile.
     admitting: Option<(BoxFuture<'static, Result<Synced>>, Credit)>,
     unsynced: VecDeque<(Synced, Credit)>,
@@ -126,7 +129,7 @@ impl Session {
             if we_owe {
                 waiting_since = Instant::now();
             }
-            let max_frame = self.granted.front().map_or(SMALL_FRAME, |(size, _)| SMALL_FRAME.max(*size));
+            let max_frame = self.granted.front().map_or(SMALL_FRAME, |grant| SMALL_FRAME.max(grant.num_permits()));
             tokio::select! {
                 biased;
                 () = crew.stopping() => return Ok(()),
@@ -137,9 +140,7 @@ impl Session {
                 }
                 Some(permit) = OptionFuture::from(self.acquiring.as_mut()) => {
                     (self.acquiring, waiting_since) = (None, Instant::now());
-                    self.budget_held += permit.num_permits();
-                    self.granted.extend(self.asked.pop_front().map(|size| (size, permit)));
-                    self.link.queue(&FromCollector::Grant);
+                    self.grant(permit);
                 }
                 () = sleep_until(ticked + if we_owe || it_owes { TICK } else { 2 * TICK }) => {
                     ticked = Instant::now();
@@ -157,12 +158,22 @@ impl Session {
 
     /// One request at a time waits in the budget's queue, so senders take turns.
     fn request_budget(&mut self) {
+        let Some(first) = self.asked.front().filter(|_| self.acquiring.is_none()) else { return };
+        let totals = self.asked.iter().scan(0, |total, size| (*total += size, Some(*total)).1);
+        let size = totals.take_while(|total| *total <= TURN).last().unwrap_or(*first);
         let scarce = self.collector.budget.available_permits() < BUDGET / 2;
-        if let Some(size) = self.asked.front().filter(|_| self.acquiring.is_none())
-            && (self.budget_held == 0 || (!scarce && self.budget_held + size <= SHARE))
-        {
-            let permits = self.collector.budget.clone().acquire_many_owned((*size).min(BUDGET) as u32);
+        if self.budget_held == 0 || (!scarce && self.budget_held + size <= SHARE) {
+            let permits = self.collector.budget.clone().acquire_many_owned(size as u32);
             self.acquiring = Some(permits.map(|permit| permit.expect("never closed")).boxed());
+        }
+    }
+
+    fn grant(&mut self, mut permit: OwnedSemaphorePermit) {
+        self.budget_held += permit.num_permits();
+        while let Some(part) = self.asked.front().and_then(|size| permit.split(*size)) {
+            self.asked.pop_front();
+            self.granted.push_back(part);
+            self.link.queue(&FromCollector::Grant);
         }
     }
 
@@ -177,8 +188,8 @@ impl Session {
             FromSender::Frame(envelope) => {
                 let credit = match envelope.granted {
                     true => {
-                        let grant = self.granted.pop_front().filter(|(size, _)| frame.len() <= *size);
-                        Credit::Grant(grant.context("it sent a frame without a grant")?.1)
+                        let grant = self.granted.pop_front().filter(|grant| frame.len() <= grant.num_permits());
+                        Credit::Grant(grant.context("it sent a frame without a grant")?)
                     }
                     false => {
                         self.allowance_used += frame.len();

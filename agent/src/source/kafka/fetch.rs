@@ -12,7 +12,7 @@ use kafka_protocol::messages::{BrokerId, FetchRequest, ListOffsetsRequest};
 use super::group::Offsets;
 use crate::event::{Attribute, Batch, MILLISECOND, Shared};
 use crate::observe;
-use crate::source::gather::{Gatherer, MAX_ATTRIBUTES};
+use crate::source::gather::{Gatherer, fits};
 use crate::wire::kafka::records::{self, Record};
 use crate::wire::kafka::{Client, Leaders, TIMEOUT, check, text};
 
@@ -157,8 +157,11 @@ fn label<'n>(record: &Record, note: &'n mut Vec<u8>) -> &'n [u8] {
     let without_headers = note.len();
     let headers = record.key.map(|key| (&b"key"[..], key)).into_iter().chain(record.headers());
     headers.for_each(|(name, value)| Attribute::Header(name, value).pack(note));
-    if note.len() > MAX_ATTRIBUTES {
-        observe::warn_rarely("kafka headers", "a record's key and headers are over 1 MiB, so it goes on without them");
+    if !fits(note) {
+        observe::warn_rarely(
+            "kafka headers",
+            "a record's key and headers are over 1 MiB or 1,000, so it goes on without them",
+        );
         note.truncate(without_headers);
     }
     note

@@ -58,8 +58,10 @@ impl Settings {
         let (settings, group) = (self.clone(), Group::new(self.group.as_deref().unwrap_or("edge-agent")));
         Ok(Prepared::new(move |post| {
             let problem = Problem::new(format!("source {}", post.intake.name()));
-            let (funnel, (uncommitted, refusal, awaited)) = (Funnel::new(post.intake, &post.crew), Default::default());
-            let member = Member { settings, client, group, fetcher, funnel, problem, uncommitted, refusal, awaited };
+            let (funnel, (uncommitted, parked, refusal, awaited)) =
+                (Funnel::new(post.intake, &post.crew), Default::default());
+            let member =
+                Member { settings, client, group, fetcher, funnel, problem, uncommitted, parked, refusal, awaited };
             post.crew.spawn(member.run(post.once));
             Ok(())
         }))
@@ -75,6 +77,8 @@ struct Member {
     problem: Problem,
     /// Synced here, and not yet known to the group.
     uncommitted: Offsets,
+    /// The same for topics that are refused for now.
+    parked: Offsets,
     /// Why a topic cannot be read. The others are, meanwhile.
     refusal: Option<String>,
     /// Topics that were made after the start, and so have nothing to skip.
@@ -177,6 +181,7 @@ impl Member {
         }));
         let mut offsets = self.group.join(&mut self.client, &topics).await.context("cannot join the group")?;
         let everyones = self.group.offsets(&mut self.client, topics).await?;
+        merge(&mut self.uncommitted, &std::mem::take(&mut self.parked));
         let mut starts = Offsets::new();
         for (topic, partitions) in &everyones {
             // Whoever finds a topic new to the group marks the end of all its partitions. So one
@@ -197,7 +202,8 @@ impl Member {
                 starts.entry(topic.clone()).or_default().insert(*partition, start);
             }
         }
-        self.uncommitted = starts;
+        self.parked = std::mem::replace(&mut self.uncommitted, starts);
+        self.parked.retain(|topic, _| !everyones.contains_key(topic));
         Ok(offsets)
     }
 

@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use super::Service;
 use super::budget::{self, Charge};
 use crate::event::{Attribute, Attributes, Batch, Shared};
-use crate::source::gather::{Gatherer, MAX_ATTRIBUTES};
+use crate::source::gather::{Gatherer, fits};
 use crate::source::listener::Connection;
 use crate::source::stream::Sender;
 use crate::source::{Prepared, Site};
@@ -149,7 +149,7 @@ pub(super) fn decode(
     let (mut batches, mut restated) = (Vec::new(), 0);
     otlp::each_scope(request, |common, records| {
         restated += common.len() + 512;
-        ensure!(common.len() <= MAX_ATTRIBUTES && restated <= MAX_RESTATED, "it has too many resources or attributes");
+        ensure!(fits(common) && restated <= MAX_RESTATED, "it has too many resources or attributes");
         let mut events = Gatherer::new(max_event_size, records.size());
         records.each(|body, note| events.push(body, note))?;
         let service = Attributes(common).header(otlp::SERVICE).flatten().filter(|_| takes_category);

@@ -4,6 +4,7 @@
 //! have had that name, oldest first. Notifications only say when to look. A scan compares the
 //! disk with the trails and decides everything, so a missed notification heals at the next one.
 
+mod claim;
 mod flume;
 mod glob;
 mod listing;
@@ -83,7 +84,7 @@ impl Settings {
         let prepared = Prepared::new(move |post| {
             // Until it has looked, nothing is known to be read.
             post.intake.set_behind(Some(0));
-            post.crew.clone().spawn_thread("taildir", run::run(rules, import, poll, post));
+            run::start(rules, import, poll, post);
             Ok(())
         });
         Ok(Prepared { globs, ..prepared })

@@ -1,7 +1,6 @@
 //! All of a source's streams, and whose turn it is. It neither waits nor commits, so tests drive
 //! it step by step.
 
-use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::io;
@@ -10,9 +9,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::StartAt;
+use super::claim::{Claim, claims};
 use super::glob::Globs;
 use super::stream::{self, Part, Saved, Stream, Turn};
 use super::trail::Trail;
@@ -71,14 +71,6 @@ pub struct Tailer {
     alarms: BinaryHeap<Reverse<(Instant, Arc<Path>)>>,
 }
 
-/// What a starting source does with a cursor that it finds.
-#[derive(PartialEq)]
-enum Claim {
-    Take,
-    Leave,
-    Forget,
-}
-
 /// A reload must not cost the unread lines of deleted files.
 impl Drop for Tailer {
     fn drop(&mut self) {
@@ -107,12 +99,16 @@ impl Tailer {
     /// Takes up its own cursors, and those for its files that a source of another name left.
     /// Returns the ones to forget.
     pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &Roster, now: Instant) -> Vec<Cursor> {
-        let (claims, mut obsolete) = (self.claims(&cursors, sources), Vec::new());
+        let (claims, mut obsolete) = (claims(&self.owner, &self.rules.globs, &cursors, sources), Vec::new());
         for ((key, Saved { owner, stream, part }), claim) in cursors.into_iter().zip(claims) {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
             obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key)));
-            let Some(id) = id.filter(|_| claim == Claim::Take) else { continue };
+            let id = match (claim, id) {
+                (Claim::Take, Some(id)) => id,
+                (Claim::Copy, _) => fastrand::u64(..),
+                _ => continue,
+            };
             let (name, own) = (Arc::<Path>::from(Path::new(&stream)), owner == self.owner);
             self.first_start = false;
             let stream = self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name));
@@ -135,30 +131,6 @@ impl Tailer {
             }
         }
         obsolete
-    }
-
-    fn claims(&self, cursors: &[(Bytes, Saved)], sources: &Roster) -> Vec<Claim> {
-        let held = LazyCell::new(|| HashSet::from_iter(cursors.iter().map(|(_, it)| (it.owner.as_str(), &it.stream))));
-        let mut donors = HashMap::default();
-        let claims = cursors.iter().map(|(_, Saved { owner, stream, .. })| {
-            let path = Path::new(stream);
-            if !self.rules.globs.covers(path) {
-                // A position is kept while its file is, in case the path is configured again.
-                let is_obsolete = !sources.has_gaps && sources.followers(path).is_empty() && !path.exists();
-                return if is_obsolete { Claim::Forget } else { Claim::Leave };
-            }
-            // A file's position passes whole to one source: the first that follows it and has none.
-            let mut inherits = || {
-                let (followers, lacks) = (sources.followers(path), |source: &str| !held.contains(&(source, stream)));
-                let is_first = !followers.iter().any(|other| *other < self.owner.as_str() && lacks(other));
-                !followers.contains(&owner.as_str())
-                    && lacks(&self.owner)
-                    && is_first
-                    && *donors.entry(stream).or_insert(owner) == owner
-            };
-            if *owner == self.owner || inherits() { Claim::Take } else { Claim::Leave }
-        });
-        claims.collect()
     }
 
     /// Notes that a file was written to.

@@ -181,7 +181,7 @@ impl Producer {
                     }
                     Err(error) => {
                         let verdict = self.judge(&place.0, error);
-                        if matches!(verdict, Failure::Suspect(_) | Failure::Refused(_)) {
+                        if matches!(verdict, Failure::Suspect(_)) {
                             self.progress.entry(place).or_default().in_doubt = None;
                         }
                         worse(failure, verdict);

@@ -15,7 +15,7 @@ use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::signer::{SignedUrlOptions, Signer};
 use object_store::{ClientOptions, RetryConfig};
-use reqwest::header::CONTENT_LENGTH;
+use reqwest::header::{CONTENT_LENGTH, HeaderMap};
 use reqwest::{Body, Method};
 use tokio::time::{sleep, timeout};
 
@@ -23,7 +23,7 @@ use super::uploader::{Local, Remote};
 use crate::settings::{Period, Secret, Size};
 use crate::store::{self, Prepared, Site, file};
 use crate::task::within;
-use crate::wire::outside::{Trust, cause, start_of};
+use crate::wire::outside::{Trust, cause, header_map, start_of};
 
 file::settings! {
     remote,
@@ -37,13 +37,16 @@ file::settings! {
     pub access_key_id: Option<String>,
     /// Best given as `"${NAME}"`.
     pub secret_access_key: Option<Secret>,
+    /// HTTP headers for each upload, such as `x-amz-server-side-encryption` or `x-amz-storage-class`.
+    #[serde(default)]
+    pub headers: std::collections::BTreeMap<String, Secret>,
     /// A table with any of `ca`, `cert` and `key`. Without `ca`, the system's CAs are trusted.
     #[serde(default)]
     pub tls: Trust,
 }
 
-/// How long an upload may make no progress.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long an upload may show no progress. What lies in buffers by then still passes a link of 0.5 Mbit/s.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 impl Settings {
     pub fn prepare(&self, store: &store::Settings, site: &Site) -> Result<Prepared> {
@@ -62,7 +65,13 @@ impl Settings {
         // An upload takes as long as it does; each step has a deadline of its own.
         let http = self.tls.http_client(&store.origin, Duration::MAX)?;
         let (client, prefix) = (self.client(bucket, Connector(http.clone()))?, files.path.fixed_dir().to_owned());
-        super::prepare(store, files, Bucket { client, http, prefix }, self.max_staged, site)
+        super::prepare(
+            store,
+            files,
+            Bucket { client, http, prefix, headers: header_map(&self.headers)? },
+            self.max_staged,
+            site,
+        )
     }
 
     fn client(&self, bucket: &str, http: Connector) -> Result<AmazonS3> {
@@ -110,6 +119,7 @@ struct Bucket {
     client: AmazonS3,
     http: reqwest::Client,
     prefix: String,
+    headers: HeaderMap,
 }
 
 /// The service's own words. The rest of its answer changes with each attempt, and may hold a token.
@@ -126,9 +136,10 @@ fn explain(error: impl Into<anyhow::Error>) -> anyhow::Error {
 impl Bucket {
     async fn request(&self, name: &str, file: &Local) -> Result<reqwest::RequestBuilder> {
         let (path, mut options) = (Path::parse(name)?, SignedUrlOptions::new());
+        options.signed_headers = self.headers.clone();
         let sign = async |options: &SignedUrlOptions| {
             let signing = self.client.signed_url_opts(Method::PUT, &path, Duration::from_secs(900), options);
-            within(PATIENCE, async { signing.await.map_err(explain) }).await
+            within(Duration::from_secs(30), async { signing.await.map_err(explain) }).await
         };
         let mut url = sign(&options).await?;
         // Without TLS, nothing else would notice damage on the way.

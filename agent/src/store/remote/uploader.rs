@@ -22,6 +22,7 @@ const CHUNK: u64 = 512 << 10;
 const PACE: Duration = Duration::from_secs(1);
 /// How long a stop or a reload waits for the last uploads. The next start does the rest.
 const LAST_CALL: Duration = Duration::from_millis(1500);
+const PROBE_EVERY: Duration = Duration::from_secs(15);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 
 pub trait Remote: Send + Sync + 'static {
@@ -164,7 +165,10 @@ impl<R: Remote> Uploader<R> {
             (path, file, outcome, outage)
         });
         let mut uploads = futures_util::stream::iter(Vec::from_iter(uploads)).buffer_unordered(AT_ONCE);
-        while let Some((path, file, outcome, outage)) = uploads.next().await {
+        let mut watch = std::pin::pin!(watch(remote, &self.problem, &self.staging));
+        while let Some((path, file, outcome, outage)) =
+            tokio::select! { next = uploads.next() => next, never = &mut watch => match never {} }
+        {
             match outcome {
                 Ok(()) if file.finished => {
                     self.shown.remove(&path);
@@ -176,6 +180,17 @@ impl<R: Remote> Uploader<R> {
             }
         }
         failure.map_or(Ok(()), |error| Err(Setback::File(error)))
+    }
+}
+
+/// An upload may be only slow, and has long. A service that has frozen is told of meanwhile.
+async fn watch(remote: &impl Remote, problem: &Problem, staging: &Staging) -> std::convert::Infallible {
+    loop {
+        sleep(PROBE_EVERY).await;
+        if let Err(error) = remote.probe().await {
+            problem.raise(error);
+            staging.report(Uptake::Down);
+        }
     }
 }
 
