@@ -115,13 +115,14 @@ need_counterparts() {
     opentelemetry-sdk==1.46.2 opentelemetry-exporter-otlp-proto-http==1.46.2
 }
 
-# HDFS from Hadoop's jars, MinIO, and librdkafka for its mock cluster.
+# HDFS from Hadoop's jars, a Kerberos KDC, MinIO, and librdkafka for its mock cluster.
 need_servers() {
   need_hadoop
-  need_packages kcat libjersey1-core-java libjersey1-server-java libjersey1-servlet-java libjsr311-api-java
+  need_packages kcat libgssapi-krb5-2 libjersey1-core-java libjersey1-server-java libjersey1-servlet-java libjsr311-api-java
   need_python_packages confluent-kafka==2.16.2 minio
-  export PATH=$PATH:$TOOLS/minio/bin WITH_SERVERS=1
+  export PATH=$PATH:$TOOLS/minio/bin:$TOOLS/kerberos/bin:$TOOLS/kerberos/sbin WITH_SERVERS=1
   command -v minio >/dev/null || need_conda_packages minio MinIO minio-server=2025.01.20.14.49.07
+  command -v krb5kdc >/dev/null || need_conda_packages kerberos "MIT Kerberos" krb5=1.22.2
 }
 
 need_cargo_deny() {

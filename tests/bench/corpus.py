@@ -58,6 +58,11 @@ def filtered(log: bytes) -> bytes:
     return b"".join(re.sub(rb"\.\d+ ", b".0 ", line, count=1) for line in kept)
 
 
+def alike(log: bytes) -> bytes:
+    """As many lines, which compress very well."""
+    return log[: log.index(b"\n") + 1] * log.count(b"\n")
+
+
 def traces(lines: Iterator[str], chance: random.Random) -> Iterator[str]:
     for line in lines:
         yield f"{line[:60]} ERROR\njava.lang.IllegalStateException: {chance.choice(WORDS)}\n"

@@ -44,12 +44,13 @@ def trickle(run: Run) -> Iterator[str]:
     delays.sort()
     yield (
         f"write to stored: median {delays[len(delays) // 2]:.0f} ms, p99 {delays[len(delays) * 99 // 100]:.0f} ms; "
-        f"{agent:.1%} of a core at the sender, {collector:.1%} at the collector"
+        f"{agent:.2%} of a core at the sender, {collector:.1%} at the collector"
     )
 
 
-def delay(source: socket.socket, sink: socket.socket, seconds: float) -> None:
-    under_way = queue.Queue[tuple[float, bytes]]()
+def delay(source: socket.socket, sink: socket.socket, seconds: float) -> list[int]:
+    """Returns the sizes of what passes, as they come."""
+    under_way, sizes = queue.Queue[tuple[float, bytes]](), list[int]()
 
     def take() -> None:
         with contextlib.suppress(OSError):
@@ -62,23 +63,34 @@ def delay(source: socket.socket, sink: socket.socket, seconds: float) -> None:
                 due, data = under_way.get()
                 time.sleep(max(due - time.monotonic(), 0))
                 sink.sendall(data)
+                sizes.append(len(data))
 
     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for work in (take, give):
         threading.Thread(target=work, daemon=True).start()
+    return sizes
 
 
 def distance(run: Run) -> Iterator[str]:
-    programs.edge_agent()(run, "receive")
-    wait_for(lambda: is_listening(run.port), "the collector")
-    far, run.port = run.port, free_port()
-    with socket.create_server(("127.0.0.1", run.port)) as listener:
-        programs.edge_agent()(run, "send")
-        agent, collector, began = listener.accept()[0], socket.create_connection(("127.0.0.1", far)), time.monotonic()
-    delay(agent, collector, 0.025)
-    delay(collector, agent, 0.025)
-    wait_for(lambda: size_of(run.output) == size_of(run.input), "the output")
-    yield f"a round trip of 50 ms: {size_of(run.input) / (time.monotonic() - began) / 1e6:.0f} MB of lines a second"
+    for round_trip in (0, 0.05):
+        far, turn = free_port(), Run(run.dir / str(round_trip), run.input, run.tls)
+        turn.dir.mkdir()
+        turn.processes, turn.port = run.processes, far
+        programs.edge_agent()(turn, "receive")
+        wait_for(lambda far=far: is_listening(far), "the collector")  # type: ignore[misc]
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            turn.port = listener.getsockname()[1]
+            programs.edge_agent()(turn, "send")
+            agent, collector = listener.accept()[0], socket.create_connection(("127.0.0.1", far))
+        began, sizes = time.monotonic(), delay(agent, collector, round_trip / 2)
+        delay(collector, agent, round_trip / 2)
+        wait_for(lambda turn=turn: size_of(turn.output) == size_of(run.input), "the output")  # type: ignore[misc]
+        taken = time.monotonic() - began
+        run.end()
+        yield (
+            f"a round trip of {round_trip * 1000:.0f} ms: "
+            f"{size_of(run.input) / taken / 1e6:.0f} MB of lines a second, {sum(sizes) * 8 / taken / 1e6:.0f} Mbit/s"
+        )
 
 
 def cores(run: Run) -> Iterator[str]:

@@ -17,13 +17,14 @@ import latency
 import programs
 import scale
 import services
+import storage
 import survival
 from harness import BINARY, Run
 from throughput import JOBS, Job, Result, measure
 
 PROBES = scale.PROBES | {
     probe.__name__: probe
-    for probe in [latency.trickle, latency.distance, latency.cores, latency.waiting, features.features]
+    for probe in [latency.trickle, latency.distance, latency.cores, latency.waiting, features.features, storage.disk]
     + [services.hdfs, services.s3, services.kafka, services.otlp, survival.kills, survival.soak]
 }
 

@@ -10,25 +10,28 @@ import programs
 from harness import Run, Table, free_port, is_listening, size_of, wait_for
 from servers import Hdfs, Kafka, Minio
 
+TURNS = 3
+
 
 def race(run: Run, title: str, ours: Table, theirs: Table | None, done: Callable[[int], bool]) -> str:
     """`done` says whether the log has arrived so many times."""
-    turn, costs = Run(run.dir / title, run.input, run.tls), []
-    turn.dir.mkdir()
-    starts: list[Callable[[], object]] = [lambda: programs.edge_agent(store=ours)(turn, "local")]
-    outputs = subprocess.getoutput("fluent-bit --help")
-    if theirs and f"  {theirs['name']} " in outputs.partition("Outputs")[2]:
-        starts.append(lambda: programs.fluent_bit(turn, "local", theirs))
-    for count, start in enumerate(starts, 1):
+    starts: list[Callable[[Run], object]] = [lambda turn: programs.edge_agent(store=ours)(turn, "local")]
+    if theirs and f"  {theirs['name']} " in subprocess.getoutput("fluent-bit --help").partition("Outputs")[2]:
+        starts.append(lambda turn: programs.fluent_bit(turn, "local", theirs))
+    turns: list[tuple[float, float, float]] = []
+    for count, start in enumerate(starts * TURNS, 1):
+        turn = Run(run.dir / title, run.input, run.tls)
+        turn.dir.mkdir()
         os.sync()
         began = time.monotonic()
-        start()
+        start(turn)
         try:
             wait_for(lambda count=count: done(count), f"{title}; see {turn.dir}/messages")  # type: ignore[misc]
-            costs.append((turn.cpu(), time.monotonic() - began, turn.processes[0].mebibytes()))
+            turns.append((turn.cpu(), time.monotonic() - began, turn.processes[0].mebibytes()))
         finally:
             turn.end()
-    shutil.rmtree(turn.dir)
+        shutil.rmtree(turn.dir)
+    costs = [sorted(turns[index :: len(starts)])[TURNS // 2] for index in range(len(starts))]
     ours_cost, *peer = (f"{cpu:.2f} CPU s, {wall:.1f} s, {memory:.0f} MiB" for cpu, wall, memory in costs)
     return f"{title}: {ours_cost}" + (f"; Fluent Bit {peer[0]}; {costs[1][0] / costs[0][0]:.1f}x" if peer else "")
 
@@ -62,7 +65,7 @@ def s3(run: Run) -> Iterator[str]:
         "total_file_size": "50M",
         "upload_timeout": "5s",
         "use_put_object": "on",
-        "store_dir": run.dir / "staged",
+        "store_dir": run.dir / "s3/staged",
     }
 
     def done(count: int) -> bool:
@@ -76,10 +79,10 @@ def hdfs(run: Run) -> Iterator[str]:
     run.services.append(cluster := Hdfs(run.dir / "cluster", free_port))
     store = {"type": "hdfs", "path": f"hdfs://{cluster.address}/logs/{{seq}}", "rotate_size": "128MiB"}
 
-    def done(_: int) -> bool:
+    def done(count: int) -> bool:
         time.sleep(0.2)
         blocks = (cluster.dir / "data/dfs/data").rglob("blk_*[0-9]")
-        return sum(map(size_of, blocks)) >= size_of(run.input)
+        return sum(map(size_of, blocks)) >= count * size_of(run.input)
 
     yield race(run, "hdfs", store, None, done)
 

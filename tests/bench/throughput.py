@@ -88,6 +88,7 @@ JOBS = {
         },
         with_peers=False,
     ),
+    "alike": Job(["receive", "send"], with_peers=False, expected=corpus.alike, recode=corpus.alike),
     "utf-16": Job(
         ["local"],
         {"utf-16": edge_agent(source={"encoding": "utf-16le"})},

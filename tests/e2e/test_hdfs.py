@@ -4,7 +4,7 @@ import time
 
 import pytest
 from rig import append, free_port, kill_often, needs_servers, numbered, tail, wait_for
-from servers import Hdfs
+from servers import Hdfs, Kerberos
 
 pytestmark = needs_servers
 
@@ -79,3 +79,20 @@ def test_stores_that_differ_only_in_their_cluster_are_two(rig, hdfs):
     append(rig.input, "a\n")
     agent = rig.agent(store={"type": "failover", "stores": stores}).start()
     wait_for(lambda: hdfs.shell("-cat", "/twins/*") == b"a\n", 90, agent.log)
+
+
+def test_kerberos_with_a_keytab_and_with_a_ticket_that_comes_late(rig):
+    rig.closers.append(kerberos := Kerberos(rig.dir / "kdc", free_port))
+    kerberos.start()
+    rig.closers.append(hdfs := Hdfs(rig.dir / "hdfs", free_port, kerberos))
+    hdfs.shell("-chmod", "777", "/")
+    rig.env |= kerberos.env
+    append(rig.input, numbered(0, 1000))
+    login = {"principal": "shipper@TEST", "keytab": kerberos.keytab}
+    rig.agent(store=store(hdfs, "keytab/{seq}", config_dir=hdfs.conf, **login)).once()
+    assert hdfs.shell("-cat", "/keytab/*") == numbered(0, 1000) and b" shipper " in hdfs.shell("-ls", "/keytab")
+
+    agent = rig.agent(store=store(hdfs, "ticket/{seq}", config_dir=hdfs.conf), name="late").start()
+    wait_for(lambda: "Kerberos" in str(agent.status()["problems"]), what=agent.log)
+    kerberos.run("kinit", "-k", "-t", kerberos.keytab, "shipper")
+    wait_for(lambda: hdfs.shell("-cat", "/ticket/*") == numbered(0, 1000), 60, agent.log)

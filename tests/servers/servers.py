@@ -18,10 +18,57 @@ def wait_until(condition: Callable[[], object], log: Path) -> None:
         time.sleep(0.1)
 
 
+class Kerberos:
+    """A KDC for the realm TEST, with the keys of `hdfs/localhost` and `shipper` in one keytab."""
+
+    def __init__(self, directory: Path, free_port: Ports) -> None:
+        directory.mkdir()
+        self.config, self.keytab, address = directory / "krb5.conf", directory / "keytab", f"127.0.0.1:{free_port()}"
+        self.config.write_text(f"""[libdefaults]
+            default_realm = TEST
+            dns_lookup_kdc = false
+            dns_canonicalize_hostname = false
+            udp_preference_limit = 1
+            default_ccache_name = {directory}/tickets\n[realms]
+            TEST = {{
+                kdc = {address}
+                kdc_listen = {address}
+                kdc_tcp_listen = {address}
+                database_name = {directory}/database
+                key_stash_file = {directory}/stash
+            }}""")
+        self.env = {"KRB5_CONFIG": str(self.config), "KRB5_KDC_PROFILE": str(self.config)}
+        self.run("kdb5_util", "create", "-s", "-P", "master")
+        for principal in ("hdfs/localhost", "shipper"):
+            self.run("kadmin.local", "addprinc", "-randkey", principal)
+            self.run("kadmin.local", "ktadd", "-k", str(self.keytab), principal)
+
+    def run(self, *words: str) -> None:
+        subprocess.run(words, env=os.environ | self.env, check=True, capture_output=True)
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(["krb5kdc", "-n"], env=os.environ | self.env)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def hadoop_settings(self) -> dict[str, object]:
+        settings: dict[str, object] = {"hadoop.security.authentication": "kerberos", "hadoop.rpc.protection": "privacy"}
+        for service in ("namenode", "datanode"):
+            settings |= {
+                f"dfs.{service}.kerberos.principal": "hdfs/localhost@TEST",
+                f"dfs.{service}.keytab.file": self.keytab,
+            }
+        settings |= {"dfs.web.authentication.kerberos.principal": "hdfs/localhost@TEST", "dfs.webhdfs.enabled": "false"}
+        return settings | {"dfs.block.access.token.enable": "true", "ignore.secure.ports.for.testing": "true"}
+
+
 class Hdfs:
     """A NameNode and a DataNode, which clients also know as the name service `logs`."""
 
-    def __init__(self, directory: Path, free_port: Ports) -> None:
+    def __init__(self, directory: Path, free_port: Ports, kerberos: Kerberos | None = None) -> None:
+        self.kerberos = kerberos
         self.dir, self.conf, self.address = directory, directory / "conf", f"127.0.0.1:{free_port()}"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         for name in ("hdfs", "datanode", "static"):
@@ -30,6 +77,7 @@ class Hdfs:
         settings: dict[str, object] = {f"dfs.{name}": f"127.0.0.1:{free_port()}" for name in services}
         settings |= {"fs.defaultFS": f"hdfs://{self.address}", "hadoop.tmp.dir": directory / "data"}
         settings |= {"dfs.replication": 1, "dfs.heartbeat.interval": 1, "dfs.namenode.safemode.extension": 0}
+        settings |= kerberos.hadoop_settings() if kerberos else {}
         self.configure(self.conf, settings | {"dfs.datanode.hostname": "127.0.0.1", "dfs.blocksize": 8 << 20})
         # The first of the two NameNodes is never there.
         self.configure(
@@ -38,6 +86,9 @@ class Hdfs:
             | {"dfs.namenode.rpc-address.logs.a": f"127.0.0.1:{free_port()}"}
             | {"dfs.namenode.rpc-address.logs.b": self.address},
         )
+        if kerberos:
+            login = ["kinit", "-k", "-t", str(kerberos.keytab), "-c", str(directory / "tickets"), "hdfs/localhost"]
+            wait_until(lambda: subprocess.run(login, env=os.environ | kerberos.env).returncode == 0, kerberos.config)
         subprocess.run(self.java("hdfs.server.namenode.NameNode", "-format"), check=True, capture_output=True)
         self.start("NameNode")
         self.start("DataNode")
@@ -57,10 +108,16 @@ class Hdfs:
         ]
         path = ":".join([str(self.conf), *jersey, os.environ["HADOOP_JARS"] + "/*"])
         options = ["-Xmx300m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Djava.net.preferIPv4Stack=true"]
+        if self.kerberos:
+            options += [f"-Djava.security.krb5.conf={self.kerberos.config}"]
+            options += [
+                f"--add-opens=java.security.jgss/sun.security.krb5{it}=ALL-UNNAMED" for it in ("", ".internal.ktab")
+            ]
         return ["java", *options, "-cp", path, f"org.apache.hadoop.{main}", *words]
 
     def run(self, main: str, *words: str) -> bytes:
-        return subprocess.run(self.java(main, *words), capture_output=True, timeout=120).stdout
+        env = os.environ | ({"KRB5CCNAME": str(self.dir / "tickets")} if self.kerberos else {})
+        return subprocess.run(self.java(main, *words), env=env, capture_output=True, timeout=120).stdout
 
     def shell(self, *words: str) -> bytes:
         return self.run("fs.FsShell", *words)
