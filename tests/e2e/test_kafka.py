@@ -105,11 +105,14 @@ def test_keys_have_the_partitions_that_other_clients_give_them(rig, kafka):
 
 def test_two_members_share_a_topic_in_every_compression(rig, kafka):
     kafka.mock("topic_create", b"in", 4, 1)
+    for partition, codec in enumerate(["none", "snappy", "lz4", "zstd"]):
+        kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
+    # Unlike Kafka, the mock refuses a member that asks for its share after the leader, who has one more call to make.
+    kafka.mock("broker_set_rtt", -1, 500)
+    kafka.mock("group_initial_rebalance_delay_ms", 8000)
     agents = [rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, name=it) for it in "ab"]
     for agent in agents:
         agent.start(wait=False)
-    for partition, codec in enumerate(["none", "snappy", "lz4", "zstd"]):
-        kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
     for agent in agents:
         assert sorted(agent.wait_for_lines(2000, 60)) == sorted(numbered(0, 1000).splitlines() * 2)
 

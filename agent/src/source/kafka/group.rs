@@ -22,7 +22,7 @@ pub type Offsets = BTreeMap<String, BTreeMap<i32, i64>>;
 
 /// How long the group waits for a member that has fallen silent, or is slow to join again. A fetch
 /// from a silent broker must end well before, or another member would read its records again.
-const SESSION: Duration = Duration::from_secs(30);
+const SESSION: Duration = Duration::from_secs(20);
 /// Other clients in the group may take this long to join again.
 const SLOWEST_JOIN: Duration = Duration::from_secs(310);
 
