@@ -15,7 +15,8 @@ from rig import append, file, free_port, needs_servers, network, numbered, tail,
 from servers import Kafka
 
 pytestmark = needs_servers
-PRODUCE, NOT_ENOUGH_REPLICAS, MESSAGE_TOO_LARGE, UNKNOWN_TOPIC, FORBIDDEN = 0, 19, 10, 3, 29
+PRODUCE, METADATA = 0, 3
+NOT_ENOUGH_REPLICAS, MESSAGE_TOO_LARGE, UNKNOWN_TOPIC, FORBIDDEN = 19, 10, 3, 29
 
 
 @pytest.fixture
@@ -107,8 +108,9 @@ def test_two_members_share_a_topic_in_every_compression(rig, kafka):
     kafka.mock("topic_create", b"in", 4, 1)
     for partition, codec in enumerate(["none", "snappy", "lz4", "zstd"]):
         kcat(kafka, "-P", "-t", "in", "-p", str(partition), "-z", codec, input=numbered(0, 1000))
-    # Unlike Kafka, the mock refuses a member that asks for its share after the leader, who has one more call to make.
-    kafka.mock("broker_set_rtt", -1, 500)
+    # Unlike Kafka, the mock refuses a member that asks for its share after the leader. So the leader's lookup is slow.
+    for broker in [1, 2, 3] * 20:
+        kafka.mock("broker_push_request_error_rtts", broker, METADATA, ctypes.c_size_t(1), 0, 1000)
     kafka.mock("group_initial_rebalance_delay_ms", 8000)
     agents = [rig.agent({"type": "kafka", "brokers": kafka.brokers, "topics": "in"}, name=it) for it in "ab"]
     for agent in agents:
