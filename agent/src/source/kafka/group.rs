@@ -144,6 +144,9 @@ async fn assign(
     client: &mut Client,
     mut members: Vec<JoinGroupResponseMember>,
 ) -> Result<Vec<SyncGroupRequestAssignment>> {
+    if members.is_empty() {
+        return Ok(Vec::new());
+    }
     members.sort_by(|a, b| a.member_id.cmp(&b.member_id));
     let wishes = members.iter().map(|member| unpack::<ConsumerProtocolSubscription>(member.metadata.clone()));
     let (wishes, mut shares) = (wishes.collect::<Result<Vec<_>>>()?, vec![Vec::new(); members.len()]);
