@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from rig import Node, append, file, inline, tail, wait_for
+from rig import Node, append, file, inline, numbered, tail, wait_for
 
 BY_CATEGORY = file("out/{category}")
 
@@ -70,3 +70,25 @@ def test_a_fragment_cannot_take_the_collectors_name(rig):
     write_fragment(collector, "a", tail(name="central"))
     collector.start()
     wait_for(lambda: "is taken" in str(collector.status()["problems"]))
+
+
+def test_renamed_twins_know_their_positions_by_their_categories(rig):
+    append(rig.input, numbered(0, 2000))
+    sources = [tail(name="a", category="fast"), tail(name="b", category="slow", rate_limit=20)]
+    agent = rig.agent(sources, file("{category}/log")).start()
+    agent.expect(numbered(0, 2000), under="fast")
+    agent.wait_for_lines(1, under="slow")
+    agent.reload(source=[tail(name="z", category="fast"), tail(name="y", category="slow")])
+    append(rig.input, numbered(2000, 2010))
+    for category in ("slow", "fast"):
+        agent.expect(numbered(0, 2010), under=category)
+
+
+def test_both_halves_of_a_split_source_finish_a_deleted_file(rig):
+    append(rig.input, numbered(0, 2000))
+    agent = rig.agent(tail(category="a", rate_limit=20), file("{category}/log")).start()
+    agent.wait_for_lines(1, under="a")
+    rig.input.unlink()
+    agent.reload(source=[tail(category="p"), tail(category="q")])
+    for category in "pq":
+        wait_for(lambda under=category: agent.stored("a") + agent.stored(under) == numbered(0, 2000), what=agent.log)

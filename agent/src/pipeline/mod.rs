@@ -154,7 +154,9 @@ impl Pipeline {
         let running = self.sources.iter().map(|(name, source)| (name.clone(), source.globs.clone()));
         let starting = sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()));
         let (globs, has_gaps) = (running.chain(starting).collect(), !self.skipped.is_empty());
-        let roster = Arc::new(Roster { globs, has_gaps, ..Roster::default() });
+        let categories =
+            sources.iter().map(|(name, it)| (name.clone(), it.processor.shared.category.clone())).collect();
+        let roster = Arc::new(Roster { globs, categories, has_gaps, ..Roster::default() });
         let starting = roster.all_started.clone().drop_guard();
         for (name, source) in sources {
             if let Some(running) = self.sources.get_mut(&name) {

@@ -132,6 +132,8 @@ pub struct Post {
 #[derive(Default)]
 pub struct Roster {
     pub globs: BTreeMap<String, Option<Arc<taildir::Globs>>>,
+    /// Of those that may be starting.
+    pub categories: BTreeMap<String, bytes::Bytes>,
     /// A fragment is skipped, so a cursor that belongs to none of these may yet be needed.
     pub has_gaps: bool,
     /// Each has read the cursors, which may change from now on.

@@ -68,6 +68,15 @@ impl Content {
         Ok(Content { file, packed: packed.map(Box::new) })
     }
 
+    /// With a place of its own, even if the file is deleted.
+    pub fn duplicate(&self) -> io::Result<Content> {
+        let packed = self.packed.as_ref().map(|packed| Unpacker { packing: packed.packing, ..Unpacker::default() });
+        Ok(Content {
+            file: File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?,
+            packed: packed.map(Box::new),
+        })
+    }
+
     pub fn is_packed(&self) -> bool {
         self.packed.is_some()
     }

@@ -1,7 +1,6 @@
 //! Whose a saved position is, now that sources may have been renamed, split or removed.
 
 use std::cell::LazyCell;
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
@@ -24,17 +23,25 @@ pub enum Claim {
     Forget,
 }
 
-/// The sources that have a position in one file, and when each last read it.
-type Holders<'a> = BTreeMap<&'a str, Nanos>;
+/// A source that has a position in some file.
+#[derive(Default)]
+struct Holder<'a> {
+    category: &'a [u8],
+    read_at: Nanos,
+}
+
+type Holders<'a> = BTreeMap<&'a str, Holder<'a>>;
 
 /// One for each cursor. Sources that start together see the same cursors, and so agree.
 pub fn claims(source: &str, globs: &Globs, cursors: &[(Bytes, Saved)], roster: &Roster) -> Vec<Claim> {
     let holders = LazyCell::new(|| {
         let mut holders = HashMap::<&OsStr, Holders>::default();
-        for (_, Saved { owner, stream, part }) in cursors {
-            let read_at = holders.entry(stream).or_default().entry(owner).or_default();
-            if let Part::Trail(trail) = part {
-                *read_at = trail.progress.print.read_at().max(*read_at);
+        for (_, Saved { owner, category, stream, part }) in cursors {
+            let holder = holders.entry(stream).or_default().entry(owner).or_default();
+            if let Part::Trail(trail) = part
+                && trail.progress.print.read_at() >= holder.read_at
+            {
+                *holder = Holder { category, read_at: trail.progress.print.read_at() };
             }
         }
         holders
@@ -43,7 +50,15 @@ pub fn claims(source: &str, globs: &Globs, cursors: &[(Bytes, Saved)], roster: &
         let path = Path::new(stream);
         match globs.covers(path) {
             true if owner == source => Claim::Take,
-            true => inherit(source, owner, &holders[stream.as_os_str()], &roster.followers(path)),
+            true => {
+                let heirs = heirs_of(owner, &holders[stream.as_os_str()], &roster.followers(path), roster);
+                // They start in this order, so the others have made their copies by then.
+                match heirs.split_last() {
+                    Some((last, _)) if *last == source => Claim::Take,
+                    Some((_, others)) if others.contains(&source) => Claim::Copy,
+                    _ => Claim::Leave,
+                }
+            }
             // A position is kept while its file is, in case the path is configured again.
             false if roster.has_gaps || !roster.followers(path).is_empty() || path.exists() => Claim::Leave,
             false => Claim::Forget,
@@ -52,16 +67,12 @@ pub fn claims(source: &str, globs: &Globs, cursors: &[(Bytes, Saved)], roster: &
     cursors.iter().map(|(_, saved)| claim(saved)).collect()
 }
 
-/// Pairs the followers that have no position with the holders that follow no longer, the latest of those.
-fn inherit(source: &str, owner: &str, holders: &Holders, followers: &[&str]) -> Claim {
-    let heirs = Vec::from_iter(followers.iter().copied().filter(|name| !holders.contains_key(name)));
-    let mut donors = Vec::from_iter(holders.keys().copied().filter(|name| !followers.contains(name)));
-    donors.sort_by_key(|name| Reverse(holders[name]));
-    donors.truncate(heirs.len());
-    donors.sort();
-    match heirs.iter().position(|heir| *heir == source).map(|rank| donors.get(rank)) {
-        Some(Some(donor)) if *donor == owner => Claim::Take,
-        Some(None) if donors.last() == Some(&owner) => Claim::Copy,
-        _ => Claim::Leave,
-    }
+/// A follower with no position goes on from a holder that follows no longer: one with its category, or else the latest.
+fn heirs_of<'a>(owner: &str, holders: &Holders, followers: &[&'a str], roster: &Roster) -> Vec<&'a str> {
+    let donor_of = |heir: &str| {
+        let category = roster.categories.get(heir).map(|category| &category[..]);
+        let donors = holders.iter().filter(|(name, _)| !followers.contains(name));
+        donors.max_by_key(|(_, holder)| (Some(holder.category) == category, holder.read_at)).map(|(name, _)| *name)
+    };
+    followers.iter().copied().filter(|name| !holders.contains_key(name) && donor_of(name) == Some(owner)).collect()
 }

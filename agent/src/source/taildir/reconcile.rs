@@ -263,7 +263,7 @@ impl Tailer {
             if stream.trails.is_empty() {
                 stream.release_records(true, harvest);
             }
-            stream.save(&self.owner, &mut harvest.cursors);
+            stream.save(&self.owner, harvest);
             let busy = |trail: &Trail| {
                 trail.is_readable()
                     && (trail.progress.unread || trail.progress.retired && !trail.progress.held.is_empty())

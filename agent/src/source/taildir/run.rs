@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::time::{sleep, sleep_until};
 
 use super::listing::{Listing, may_pass};
-use super::stream::Saved;
 use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
 
@@ -41,18 +39,18 @@ struct Runner {
 }
 
 pub fn start(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
-    let cursors = post.intake.spool().cursors(stream::PREFIX.as_bytes());
-    post.crew.clone().spawn_thread("taildir", run(rules, cursors, import, poll, post));
-}
-
-async fn run(rules: Rules, cursors: Vec<(Bytes, Saved)>, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
-    post.sources.all_started.cancelled().await;
-    let (name, spool) = (post.intake.name().to_owned(), post.intake.spool().clone());
-    let started = spool.cursor::<(Vec<String>, Nanos)>(started_key(&name).as_bytes());
-    let mut tailer = Tailer::new(&name, rules, started.is_none());
+    let (name, spool) = (post.intake.name(), post.intake.spool());
+    let started = spool.cursor::<(Vec<String>, Nanos)>(started_key(name).as_bytes());
+    let mut tailer = Tailer::new(name, rules, started.is_none());
     // Under a new glob, rotated files are history.
     tailer.watched_since = started.filter(|(globs, _)| *globs == tailer.rules.globs.texts()).map(|(_, time)| time);
-    let obsolete = tailer.restore(cursors, &post.sources, Instant::now());
+    let obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
+    post.crew.clone().spawn_thread("taildir", run(tailer, obsolete, import, poll, post));
+}
+
+async fn run(tailer: Tailer, obsolete: Vec<Cursor>, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
+    post.sources.all_started.cancelled().await;
+    let name = tailer.owner.clone();
     post.intake.submit(Vec::new(), obsolete, false);
     let (crew, once) = (post.crew.clone(), post.once.clone());
     let mut runner = Runner {

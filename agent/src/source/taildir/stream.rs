@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::tailer::{Harvest, Rules};
@@ -31,6 +32,8 @@ const DELETED_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Saved {
     /// The source's name.
     pub owner: String,
+    /// Its category, by which a source that was renamed knows its own.
+    pub category: Bytes,
     pub stream: OsString,
     pub part: Part,
 }
@@ -216,8 +219,13 @@ impl Stream {
     }
 
     /// Adds a cursor for all that has changed.
-    pub fn save(&mut self, owner: &str, cursors: &mut Vec<Cursor>) {
-        let saved = |part| Saved { owner: owner.to_owned(), stream: self.name.as_os_str().into(), part };
+    pub fn save(&mut self, owner: &str, Harvest { shared, cursors, .. }: &mut Harvest) {
+        let saved = |part| Saved {
+            owner: owner.to_owned(),
+            category: shared.category.clone(),
+            stream: self.name.as_os_str().into(),
+            part,
+        };
         for trail in &mut self.trails {
             if std::mem::take(&mut trail.changed) {
                 cursors.push(Cursor::set(key(trail.id), &saved(Part::Trail(trail.saved(&self.name)))));

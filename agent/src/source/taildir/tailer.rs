@@ -100,15 +100,12 @@ impl Tailer {
     /// Returns the ones to forget.
     pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &Roster, now: Instant) -> Vec<Cursor> {
         let (claims, mut obsolete) = (claims(&self.owner, &self.rules.globs, &cursors, sources), Vec::new());
-        for ((key, Saved { owner, stream, part }), claim) in cursors.into_iter().zip(claims) {
+        for ((key, Saved { owner, stream, part, .. }), claim) in cursors.into_iter().zip(claims) {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
             obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key)));
-            let id = match (claim, id) {
-                (Claim::Take, Some(id)) => id,
-                (Claim::Copy, _) => fastrand::u64(..),
-                _ => continue,
-            };
+            let Some(saved_id) = id.filter(|_| matches!(claim, Claim::Take | Claim::Copy)) else { continue };
+            let id = if claim == Claim::Copy { fastrand::u64(..) } else { saved_id };
             let (name, own) = (Arc::<Path>::from(Path::new(&stream)), owner == self.owner);
             self.first_start = false;
             let stream = self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name));
@@ -124,7 +121,7 @@ impl Tailer {
                     }
                     let mut trail = Trail::new(id, name, location, saved.progress, now);
                     trail.changed = !own;
-                    trail.take_over();
+                    trail.take_over(saved_id);
                     stream.trails.push(trail);
                     stream.trails.sort_by_key(|trail| trail.progress.order);
                 }
@@ -177,7 +174,7 @@ impl Tailer {
             let Some(stream) = self.streams.get_mut(&name) else { continue };
             stream.queued = false;
             let turn = stream.take_turn(&self.rules, harvest, now);
-            stream.save(&self.owner, &mut harvest.cursors);
+            stream.save(&self.owner, harvest);
             if let Some(due) = stream.deadline(now).filter(|due| stream.alarm.is_none_or(|alarm| *due < alarm)) {
                 stream.alarm = Some(due);
                 self.alarms.push(Reverse((due, name.clone())));

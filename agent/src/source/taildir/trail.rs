@@ -163,8 +163,15 @@ impl Trail {
         }
     }
 
-    pub fn take_over(&mut self) {
-        self.open = HANDED_OVER.lock().remove(&self.id);
+    /// From the trail that this one continues, or is a copy of.
+    pub fn take_over(&mut self, id: u64) {
+        let mut handed_over = HANDED_OVER.lock();
+        if id == self.id {
+            self.open = handed_over.remove(&id);
+        } else if let Some(content) = handed_over.get(&id).and_then(|open| open.0.duplicate().ok()) {
+            OPEN.fetch_add(1, Relaxed);
+            self.open = Some(Descriptor(content));
+        }
     }
 
     /// `None` if that cannot be told.

@@ -185,12 +185,18 @@ impl<R: Remote> Uploader<R> {
 
 /// An upload may be only slow, and has long. A service that has frozen is told of meanwhile.
 async fn watch(remote: &impl Remote, problem: &Problem, staging: &Staging) -> std::convert::Infallible {
+    let mut was_down = false;
     loop {
         sleep(PROBE_EVERY).await;
-        if let Err(error) = remote.probe().await {
+        let failure = remote.probe().await.err();
+        if let Some(error) = &failure {
             problem.raise(error);
             staging.report(Uptake::Down);
+        } else if was_down {
+            problem.clear();
+            staging.report(Uptake::Working);
         }
+        was_down = failure.is_some();
     }
 }
 
