@@ -21,8 +21,8 @@ use crate::{disk, observe};
 pub const WORTH_A_SYNC: usize = 1 << 20;
 /// Less waits this long after the last commit, which bounds a trickle's syncs.
 const PACE: Duration = Duration::from_millis(20);
-/// The longest that a flood's commit waits for the stores.
-const PATIENCE: Duration = Duration::from_millis(50);
+/// The longest that a flood's commit waits for the stores, for each MiB of it.
+const PATIENCE: Duration = Duration::from_millis(25);
 const RETRY: Duration = Duration::from_millis(500);
 
 pub struct Writer {
@@ -104,13 +104,16 @@ impl Writer {
     /// A flood that outran the stores would arrive no sooner. It would be read back from the disk,
     /// and stand before every quiet source's events. A store that does not move is not waited for.
     async fn wait_for_readers(&mut self) {
-        let slowest = {
+        let (slowest, patience) = {
             let mut state = self.core.state.lock();
             state.awaiting_readers = state.queued_bytes >= WORTH_A_SYNC && self.stalled_at != Some(state.read_seq());
-            state.awaiting_readers.then(|| state.read_seq())
+            (
+                state.awaiting_readers.then(|| state.read_seq()),
+                PATIENCE * state.queued_bytes.div_ceil(1 << 20).min(8) as u32,
+            )
         };
         if slowest.is_some() {
-            let moved = self.wait_until(Instant::now() + PATIENCE, |it| !it.outruns_readers() || it.is_pressed()).await;
+            let moved = self.wait_until(Instant::now() + patience, |it| !it.outruns_readers() || it.is_pressed()).await;
             self.core.state.lock().awaiting_readers = false;
             self.stalled_at = slowest.filter(|_| !moved);
         }
