@@ -71,7 +71,18 @@ def test_a_full_primary_is_left(rig):
     assert "spool is full" in agent.log()
 
 
-def test_round_robin_shares_the_load_and_survives_kills_of_the_agent(rig):
+def test_round_robin_shares_the_load_when_large_and_small_frames_take_turns(rig):
+    first, second = rig.collector(name="first").start(), rig.collector(name="second").start()
+    agent = rig.agent(store=group("round_robin", first, second)).start()
+    for start in range(0, 4000, 100):
+        for lines in [(start, start + 99), (start + 99, start + 100)]:
+            append(rig.input, numbered(*lines))
+            agent.wait_for_count("read", lines[1])
+    wait_for(lambda: lines_of(first, second).total() == 4000)
+    assert 0.3 < len(first.stored()) / len(second.stored()) < 3
+
+
+def test_round_robin_survives_kills_of_the_agent(rig):
     first, second = rig.collector(name="first").start(), rig.collector(name="second").start()
     agent = rig.agent(store=group("round_robin", first, second)).start()
     writer = rig.writer()
@@ -82,7 +93,7 @@ def test_round_robin_shares_the_load_and_survives_kills_of_the_agent(rig):
     written = Counter(writer.close().splitlines())
     wait_for(lambda: len(lines_of(first, second)) == len(written))
     assert lines_of(first, second) == written
-    assert 0.3 < len(first.stored()) / len(second.stored()) < 3
+    assert first.stored() and second.stored()
 
 
 def test_frames_whose_acknowledgements_were_lost_are_stored_once(rig):

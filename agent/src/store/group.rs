@@ -170,7 +170,12 @@ impl Dispatcher {
         // By the frame and not by a counter, so that after a crash it goes to the same child again.
         let turn = |candidates: Vec<usize>| match self.policy {
             Policy::Failover => candidates.first().copied(),
-            Policy::RoundRobin => candidates.get(seq as usize % candidates.len().max(1)).copied(),
+            Policy::RoundRobin => {
+                // Each round begins anywhere, or two sources that take turns would each keep to one child.
+                let count = candidates.len().max(1) as u64;
+                let first = xxhash_rust::xxh3::xxh3_64(&(seq / count).to_le_bytes()) % count;
+                candidates.get(((first + seq) % count) as usize).copied()
+            }
         };
         let settled = |index: &usize| self.children[*index].up_since.is_some_and(|since| since <= now);
         turn(allowed().collect())
@@ -268,8 +273,8 @@ mod tests {
     async fn round_robin_shares_frames_and_skips_a_dead_child() {
         let (store, [mut first, mut second]) = group(Policy::RoundRobin);
         let _receipts = Vec::from_iter((0..4).map(|seq| store.send(Parcel::of(seq, "c", &["x"]))));
-        assert_eq!((seqs(&arrived(&mut first).await), seqs(&arrived(&mut second).await)), (vec![0, 2], vec![1, 3]));
+        assert_eq!((seqs(&arrived(&mut first).await), seqs(&arrived(&mut second).await)), (vec![1, 2], vec![0, 3]));
         second.condition.down("refused");
-        assert_eq!(seqs(&arrived(&mut first).await), [1, 3]);
+        assert_eq!(seqs(&arrived(&mut first).await), [0, 3]);
     }
 }
