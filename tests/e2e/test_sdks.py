@@ -173,12 +173,9 @@ def test_counts_are_summed(workshop, language):
 
 
 @every_language
-def test_memory_does_not_grow_with_the_output(request, workshop, language):
+def test_memory_does_not_grow_with_the_output(workshop, language):
     """More than `max_memory` comes out. A leak would end in a fresh instance, which counts from 0 again."""
     plugin = workshop.build(language, "exercise")
-    if language == "python":
-        reason = "componentize-py 0.25.1 never frees the bytes that an export returns"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     lines = f"(yes 'drop\n{'x' * 2000}' | head -n 200000; echo seen)"
     assert workshop.shell(f"{lines} | edge-agent plugin run {plugin} --set seen=0 | tail -n 1").stdout == "200001\n"
 

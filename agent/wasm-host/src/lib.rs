@@ -18,6 +18,7 @@ use wasmtime::{Config, Engine, Store, Trap};
 pub use bindings::edge_agent::plugin::host::Level;
 pub use bindings::edge_agent::plugin::types::{Change, ChangeKind, Failure};
 use sandbox::Sandbox;
+use views::Latin1Output;
 pub use views::{BatchView, BodiesView, ChangesView, Output};
 
 mod bindings {
@@ -111,24 +112,26 @@ impl Plugin {
         let mut store = Store::new(&ENGINE, Sandbox::new(limits.memory, observer));
         store.limiter(|sandbox| sandbox);
         let patient = Limits { timeout: limits.timeout.max(START_UP), ..limits };
-        let (entry, accepted) = guarded(&mut store, patient, |store| {
+        let (entry, latin1, accepted) = guarded(&mut store, patient, |store| {
             let instance = self.pre.instantiate(&mut *store)?;
             let entry = match self.world {
                 World::Interceptor => instance.get_func(&mut *store, "process"),
                 World::Bucketer => instance.get_func(&mut *store, "assign"),
             };
             let entry = entry.ok_or_else(|| wasmtime::format_err!("its export is not a function"))?;
+            let latin1 = entry.typed::<(BatchView,), (Option<Latin1Output>,)>(&*store).is_ok();
             match self.world {
+                World::Interceptor if latin1 => {}
                 World::Interceptor => drop(entry.typed::<(BatchView,), (Option<Output>,)>(&*store)?),
                 World::Bucketer => drop(entry.typed::<(BatchView, u32), (Vec<u32>,)>(&*store)?),
             }
             let configure: TypedFunc<(&str,), (Result<(), String>,)> =
                 instance.get_typed_func(&mut *store, "configure")?;
-            Ok((entry, configure.call(store, (config,))?.0))
+            Ok((entry, latin1, configure.call(store, (config,))?.0))
         })?;
         accepted.map_err(|reason| anyhow!("it refuses its config: {reason}"))?;
         self.release_start_up_pages();
-        Ok(Instance { store, entry, limits })
+        Ok(Instance { store, entry, latin1, limits })
     }
 
     /// Loading and starting touch most of an interpreter's image, and its batches need little of it.
@@ -144,14 +147,20 @@ impl Plugin {
 pub struct Instance {
     store: Store<Sandbox>,
     entry: wasmtime::component::Func,
+    /// It implements `latin1-interceptor`.
+    latin1: bool,
     limits: Limits,
 }
 
 impl Instance {
     /// `None` means that the batch passes unchanged.
     pub fn process(&mut self, batch: BatchView) -> Result<Option<Output>> {
-        let entry = self.entry;
+        let Instance { entry, latin1, .. } = *self;
         guarded(&mut self.store, self.limits, |store| {
+            if latin1 {
+                let (output,): (Option<Latin1Output>,) = entry.typed(&*store)?.call(store, (batch,))?;
+                return output.map(Output::try_from).transpose();
+            }
             Ok(entry.typed::<_, (Option<Output>,)>(&*store)?.call(store, (batch,))?.0)
         })
     }

@@ -4,7 +4,8 @@
 use wasmtime::component::{ComponentType, Lower};
 
 use crate::Change;
-pub use crate::bindings::edge_agent::plugin::types::Output;
+use crate::bindings::edge_agent::plugin::types::{Bodies, Changes};
+pub use crate::bindings::edge_agent::plugin::types::{Latin1Output, Output};
 
 #[derive(ComponentType, Lower, Clone, Copy)]
 #[component(record)]
@@ -28,4 +29,23 @@ pub struct BatchView<'a> {
     pub timestamp: i64,
     pub headers: &'a [(String, String)],
     pub changes: ChangesView<'a>,
+}
+
+impl TryFrom<Latin1Output> for Output {
+    type Error = wasmtime::Error;
+
+    fn try_from(
+        Latin1Output { data, ends, origins, entries, text, failures }: Latin1Output,
+    ) -> wasmtime::Result<Output> {
+        let bytes = |text: String| match text.is_ascii() {
+            true => Ok(text.into_bytes()),
+            false => text
+                .chars()
+                .map(u8::try_from)
+                .collect::<Result<_, _>>()
+                .map_err(|_| wasmtime::format_err!("a character is past U+00FF")),
+        };
+        let (bodies, changes) = (Bodies { data: bytes(data)?, ends }, Changes { entries, text: bytes(text)? });
+        Ok(Output { bodies, origins, changes, failures })
+    }
 }

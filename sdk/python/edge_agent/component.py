@@ -65,17 +65,19 @@ class WitWorld:
         except Exception as error:
             raise Err(_valid(str(error) if type(error) is ValueError else describe(error))) from None
 
-    def process(self, batch: types.Batch) -> types.Output | None:
+    def process(self, batch: types.Batch) -> types.Latin1Output | None:
         out = process(function, state, *_unpack(batch))
         _flush_counts()
         if out is None:
             return None
         ends = list(accumulate([len(body) + 1 for body in out._bodies], initial=-1))[1:]
         entries = [types.Change(at, KINDS[kind], len(name), len(value)) for at, kind, name, value in out._changes]
-        return types.Output(
-            types.Bodies(b"\n".join([*out._bodies, b""]), ends),
+        return types.Latin1Output(
+            b"\n".join([*out._bodies, b""]).decode("latin-1"),
+            ends,
             out._origins,
-            types.Changes(entries, b"".join([name + value for _, _, name, value in out._changes])),
+            entries,
+            b"".join([name + value for _, _, name, value in out._changes]).decode("latin-1"),
             [types.Failure(index, _valid(reason)) for index, reason in out._failures],
         )
 

@@ -141,7 +141,11 @@ impl Job<'_> {
     fn python(&self) -> Result<()> {
         let how = "run `pip install componentize-py==0.25.1` in a virtual environment, or the same with pipx";
         let mut command = self.command(&tool("componentize-py", Some(self.dir.join(".venv/bin")), how)?);
-        command.arg("--quiet").arg("-d").arg(self.wit()?).args(["-w", world_name(self.world)]);
+        let world = match self.world {
+            World::Interceptor => "latin1-interceptor",
+            World::Bucketer => "bucketer",
+        };
+        command.arg("--quiet").arg("-d").arg(self.wit()?).args(["-w", world]);
         finish(command.args(["componentize", "edge_agent.component", "-o"]).arg(self.out)).map(drop)
     }
 
