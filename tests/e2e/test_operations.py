@@ -359,3 +359,23 @@ def test_the_counters_balance_after_a_restart_and_a_reload_with_a_backlog(rig):
     agent.wait_for_count("queued", 0)
     events = agent.status()["events"]
     assert events["read"] == 0 and events["added"] == events["delivered"] >= 100
+
+
+@pytest.mark.parametrize(
+    ("heir", "fates"),
+    [
+        ({"type": "buffer", "name": "later", "store": file()}, {}),
+        ({"type": "buffer", "name": "later", "store": file(format="thrift")}, {"added": 1, "dead": 1}),
+        (file(), {"added": 3, "delivered": 3}),
+    ],
+    ids=["taken", "refused", "rerouted"],
+)
+def test_the_counters_balance_after_a_restart_with_a_backlog_in_a_buffer(rig, heir, fates):
+    append(rig.input, "Thrift takes no empty event\n\nlast\n")
+    agent = rig.agent(store={"type": "buffer", "name": "later", "store": network(free_port())}).start()
+    agent.wait_for_count("delivered", 3)
+    agent.stop()
+    agent.configure(store=[heir]).start()
+    wait_for(lambda: b"last" in agent.stored())
+    expected = dict.fromkeys(["read", "added", "delivered", "filtered", "queued", "dead", "lost"], 0) | fates
+    wait_for(lambda: agent.status()["events"] == expected, what=agent.status)

@@ -74,7 +74,7 @@ families! {
     READ "read_events_total" ["source"] "Events that a source took in.";
     READ_BYTES "read_bytes_total" ["source"] "Bytes that a source took in, before compression.";
     FILTERED "filtered_events_total" ["source"] "Events that interceptors dropped.";
-    ADDED "added_events_total" ["source"] "Events that interceptors added; and copies for several stores (routes), and replayed ones (replay).";
+    ADDED "added_events_total" ["source"] "Events that interceptors added; copies for several stores, and what a buffer's store did not take (routes); and replayed ones (replay).";
     INHERITED "inherited_events" [] "Events that a store took over at the start, or at a reload. It falls as the stores find which are theirs.";
     DELIVERED "delivered_events_total" ["store"] "Events that a top-level store has stored.";
     CATEGORY "category_events_total" ["category"] "Events spooled, for the first 200 categories; the rest are (other).";

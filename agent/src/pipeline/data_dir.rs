@@ -8,6 +8,8 @@ use anyhow::{Result, bail};
 use super::DeadLetters;
 use crate::config::Config;
 use crate::disk;
+use crate::observe::metrics;
+use crate::route::Router;
 use crate::spool::Spool;
 
 pub struct DataDir {
@@ -30,6 +32,10 @@ impl DataDir {
         let spool = Spool::open("spool", &path.join("spool"), config.spool.limits(&path, config.central.is_some()))?;
         let dead = Spool::open("dead letters", &path.join("dead-letters"), config.spool.dead_letter_limits())?;
         Ok(DataDir { path, letters: DeadLetters::new(&spool, &dead), spool, dead })
+    }
+
+    pub fn router(&self) -> Result<Router> {
+        Router::open(&self.path.join("routes"), self.spool.clone(), self.dead.clone(), metrics::INHERITED.with(&[]))
     }
 
     pub fn close(&self) {

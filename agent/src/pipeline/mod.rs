@@ -80,8 +80,7 @@ impl Pipeline {
     pub async fn start(config: Config, once: Option<Arc<Progress>>) -> Result<Pipeline> {
         let data = DataDir::open(&config.data_dir()?, &config)?;
         let blueprint = Blueprint::prepare(config.clone(), &plugin_cache(&data.path))?;
-        let router =
-            Arc::new(Mutex::new(Router::open(&data.path.join("routes"), data.spool.clone(), data.dead.clone())?));
+        let router = Arc::new(Mutex::new(data.router()?));
         let buffers = Arc::new(Mutex::new(Buffers::open(&data.path.join("buffers"))?));
         let categories = categories::Categories::count(&data.spool);
         let hosts = Arc::new(Hosts::open(data.path.join("hosts.json")));
@@ -227,8 +226,10 @@ impl Pipeline {
         for (name, start, codec) in stores {
             let store = start(&mut yard)?;
             self.outlet.healths.insert(name.clone(), store.health());
-            destinations
-                .insert(name.clone(), Destination { store, codec, delivered: metrics::DELIVERED.with(&[&name]) });
+            destinations.insert(
+                name.clone(),
+                Destination { delivered: metrics::DELIVERED.with(&[&name]), ..Destination::uncounted(store, codec) },
+            );
         }
         self.buffers.lock().drain_unclaimed(&yard)?;
         self.router.lock().start(destinations, &self.outlet.lanes, &self.outlet.winding_down);

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Blueprint, DataDir, DeadLetters, Pipeline};
 use crate::config::Config;
-use crate::route::{Backlog, Router, Routes};
+use crate::route::{Backlog, Routes};
 use crate::source::Intake;
 use crate::store::Buffers;
 
@@ -43,7 +43,7 @@ impl SpoolView {
     /// No source or store is started. With `replaying`, the interceptors are loaded.
     pub fn offline(dir: &Path, config: Option<Config>, replaying: bool) -> Result<(Offline, SpoolView)> {
         let data = DataDir::open(dir, config.as_ref().unwrap_or(&Config::default()))?;
-        let mut router = Router::open(&dir.join("routes"), data.spool.clone(), data.dead.clone())?;
+        let mut router = data.router()?;
         let (mut intakes, mut routes) = (BTreeMap::new(), Arc::default());
         if replaying {
             let blueprint = Blueprint::prepare(

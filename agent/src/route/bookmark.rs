@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use crate::observe::metrics::{self, Metric};
+use crate::observe::metrics::Metric;
 use crate::spool::{Hold, Position, Spool};
 use crate::{disk, observe};
 
@@ -27,7 +27,7 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
-    pub fn open(path: &Path, start: Position, spool: &Spool) -> Result<Bookmark> {
+    pub fn open(path: &Path, start: Position, spool: &Spool, inherited: Metric) -> Result<Bookmark> {
         // A power cut before its first sync leaves zeros, which are no damage.
         let is_blank = std::fs::read(path).is_ok_and(|bytes| bytes.iter().all(|byte| *byte == 0));
         let saved: Option<Position> = if is_blank { None } else { disk::load(path)? };
@@ -40,7 +40,7 @@ impl Bookmark {
             hold: Mutex::new(Some(reader.hold())),
             counted_from: spool.head(),
             owed: Metric::default(),
-            inherited: metrics::INHERITED.with(&[]),
+            inherited,
         };
         // One that lay past the end of a damaged spool must not come back.
         if saved.is_some_and(|saved| saved != reader.position()) {

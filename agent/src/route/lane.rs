@@ -98,7 +98,9 @@ impl Lane {
     async fn confirm(&self, bookmark: &Arc<Bookmark>, mut unconfirmed: mpsc::Receiver<Sent>) {
         let mut sync_at = None;
         while let Some(Sent { end, parcel }) = syncing(bookmark, &mut sync_at, unconfirmed.recv()).await {
+            let covered = end.events.saturating_sub(bookmark.position().events);
             let Some((receipt, events, lease)) = parcel else {
+                self.destination.passed_over.add(covered);
                 bookmark.advance(end, 0);
                 continue;
             };
@@ -108,6 +110,7 @@ impl Lane {
             let diverted = self.diverted.get().min(events);
             self.diverted.subtract(diverted);
             self.destination.delivered.add(events - diverted);
+            self.destination.passed_over.add(covered.saturating_sub(events - diverted));
             bookmark.advance(end, events);
             bookmark.save();
             sync_at.get_or_insert_with(|| Instant::now() + SYNC_DELAY);

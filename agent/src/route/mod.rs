@@ -32,6 +32,14 @@ pub struct Destination {
     /// For frames that have to be taken apart.
     pub codec: Codec,
     pub delivered: Metric,
+    /// Counts the spool's other events: those for other stores, and those that became dead or lost.
+    pub passed_over: Metric,
+}
+
+impl Destination {
+    pub fn uncounted(store: Arc<dyn Store>, codec: Codec) -> Destination {
+        Destination { store, codec, delivered: Metric::default(), passed_over: Metric::default() }
+    }
 }
 
 /// How far behind the spool a store is.
@@ -51,6 +59,7 @@ pub struct Router {
     /// By leg. They outlive the lanes, so the spool keeps its backlog through a reload.
     bookmarks: BTreeMap<u64, Arc<Bookmark>>,
     tally: Arc<Tally>,
+    inherited: Metric,
 }
 
 /// Counts what each open leg is owed, as frames are committed.
@@ -74,15 +83,24 @@ impl Observer for Tally {
 }
 
 impl Router {
-    pub fn open(dir: &Path, spool: Spool, dead: Spool) -> Result<Router> {
+    /// `inherited` counts the backlog that the stores take over.
+    pub fn open(dir: &Path, spool: Spool, dead: Spool, inherited: Metric) -> Result<Router> {
         disk::make_private_dir(dir)?;
         let mut plan: Plan = disk::load_either(&dir.join("plan"))?.unwrap_or_default();
         plan.clamp(spool.head());
         let dead_end = Arc::new(dead_end::DeadEnd(Inlet::new(dead).into()));
         let tally = Arc::new(Tally { copies: metrics::ADDED.with(&["(routes)"]), ..Tally::default() });
         spool.observe(Arc::<Tally>::downgrade(&tally));
-        let mut router =
-            Router { dir: dir.to_owned(), spool, dead_end, plan, in_doubt: false, bookmarks: BTreeMap::new(), tally };
+        let mut router = Router {
+            dir: dir.to_owned(),
+            spool,
+            dead_end,
+            plan,
+            in_doubt: false,
+            bookmarks: BTreeMap::new(),
+            tally,
+            inherited,
+        };
         router.open_bookmarks()?;
         Ok(router)
     }
@@ -90,10 +108,10 @@ impl Router {
     fn open_bookmarks(&mut self) -> Result<()> {
         for leg in &self.plan.legs {
             if !self.bookmarks.contains_key(&leg.id) {
-                let bookmark =
-                    Bookmark::open(&self.dir.join(format!("{:016x}.position", leg.id)), leg.from, &self.spool)?;
+                let path = self.dir.join(format!("{:016x}.position", leg.id));
+                let bookmark = Bookmark::open(&path, leg.from, &self.spool, self.inherited.clone())?;
                 let backlog = bookmark.backlog(leg.until.unwrap_or(self.spool.head()));
-                metrics::INHERITED.with(&[]).add(backlog);
+                self.inherited.add(backlog);
                 self.bookmarks.insert(leg.id, Arc::new(bookmark));
             }
         }
@@ -116,7 +134,7 @@ impl Router {
         self.open_bookmarks()?;
         for ended in old.legs.iter().filter(|ended| self.plan.legs.iter().all(|leg| leg.id != ended.id)) {
             let Some(bookmark) = self.bookmarks.remove(&ended.id) else { continue };
-            metrics::INHERITED.with(&[]).subtract(bookmark.backlog(ended.until.unwrap_or(self.spool.head())));
+            self.inherited.subtract(bookmark.backlog(ended.until.unwrap_or(self.spool.head())));
             bookmark.remove();
         }
         Ok(())
@@ -124,7 +142,7 @@ impl Router {
 
     /// Starts one lane for each store, which works through that store's legs, oldest first.
     pub fn start(&self, destinations: BTreeMap<String, Destination>, crew: &Crew, winding_down: &CancellationToken) {
-        let dead_end = Destination { store: self.dead_end.clone(), codec: Codec::Zstd, delivered: Metric::default() };
+        let dead_end = Destination::uncounted(self.dead_end.clone(), Codec::Zstd);
         let named = destinations.into_iter().map(|(name, destination)| (Some(name), destination));
         for (name, destination) in named.chain([(None, dead_end)]) {
             let legs = self.plan.legs.iter().filter(|leg| leg.store == name);

@@ -14,6 +14,7 @@ use crate::dead_letters::{self, Stage};
 use crate::delivery::{Inlet, Store, receipt};
 use crate::disk;
 use crate::event::{Codec, Frame};
+use crate::observe::metrics::{self, Metric};
 use crate::route::{Backlog, Destination, Router, Routes};
 use crate::spool::{Cursor, Entry, Limits, Spool, WhenFull};
 use crate::store::mailbox::{self, Delivery, Mailbox};
@@ -25,7 +26,9 @@ const LEG: &str = "store";
 
 /// Starts the lane from a buffer's spool to the store behind it.
 pub fn feed(router: &Mutex<Router>, store: Arc<dyn Store>, codec: Codec, yard: &Yard) {
-    let destination = Destination { store, codec, delivered: Default::default() };
+    // Events counted as delivered when they came in, so each that meets another fate counts as a new one.
+    let destination =
+        Destination { passed_over: metrics::ADDED.with(&["(routes)"]), ..Destination::uncounted(store, codec) };
     router.lock().start(BTreeMap::from([(LEG.into(), destination)]), &yard.lanes, &yard.winding_down);
 }
 
@@ -104,7 +107,7 @@ impl Buffers {
         if !self.open.contains_key(dir) {
             let path = self.home.join(dir);
             let spool = Spool::open(&format!("store {name}"), &path, limits)?;
-            let mut router = Router::open(&path.join("routes"), spool.clone(), dead.clone())?;
+            let mut router = Router::open(&path.join("routes"), spool.clone(), dead.clone(), Metric::default())?;
             router.adopt(&Routes(BTreeMap::from([(LEG.into(), Vec::new())])))?;
             let (inlet, router) = (Arc::new(Mutex::new(Inlet::new(spool.clone()))), Arc::new(Mutex::new(router)));
             self.open.insert(dir.clone(), Open { spool, inlet, router, claimed: false });
@@ -197,6 +200,7 @@ async fn bequeath(mut mailbox: Mailbox, heir: Spool, record: Record) {
         let (key, mut entry) = (format!("buffer/{:x}", parcel.id.epoch), Entry::default());
         heir.room().await;
         if heir.cursor::<u64>(key.as_bytes()).is_none_or(|passed| passed < parcel.id.seq) {
+            parcel.diverted.add(parcel.frame.events());
             entry = Entry {
                 frames: vec![parcel.frame.clone()],
                 cursors: vec![Cursor::set(key, &parcel.id.seq)],
@@ -208,7 +212,7 @@ async fn bequeath(mut mailbox: Mailbox, heir: Spool, record: Record) {
                 entry.frames = Frame::pack_dead(
                     batches.map(|batch| dead_letters::label(batch, &Stage::Routing, &reason)).collect(),
                 );
-                crate::observe::metrics::DEAD.with(&[]).add(parcel.frame.events());
+                metrics::DEAD.with(&[]).add(parcel.frame.events());
             }
         }
         let synced = heir.append(entry);
