@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Blueprint, DataDir, DeadLetters, Pipeline};
 use crate::config::Config;
-use crate::route::{Backlog, Routes};
+use crate::route::{Backlog, Router, Routes};
 use crate::source::Intake;
 use crate::store::Buffers;
 
