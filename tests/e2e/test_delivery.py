@@ -32,17 +32,17 @@ def test_fifty_kills_of_either_tier_leave_the_file_byte_for_byte(rig):
 
 def test_a_killed_primary_loses_nothing_and_gets_its_traffic_back(rig):
     primary, standby = rig.collector(name="primary").start(), rig.collector(name="standby").start()
-    rig.agent(store=group("failover", primary, standby)).start()
+    agent = rig.agent(store=group("failover", primary, standby)).start()
     writer = rig.writer(rate=30_000)
     primary.wait_for_lines(20_000)
     assert not standby.stored()
     primary.kill()
-    standby.wait_for_lines(1, timeout=6)
+    wait_for(lambda: standby.status()["events"]["read"], timeout=6)
     primary.start()
-    time.sleep(1)
-    before = len(primary.stored())
-    wait_for(lambda: len(primary.stored()) > before, timeout=29)
-    time.sleep(1)
+    wait_for(lambda: primary.status()["events"]["read"], timeout=30)
+    read = agent.status()["events"]["read"]
+    wait_for(lambda: agent.status()["events"]["delivered"] >= read)
+    standby.wait_for_count("queued", 0)
     on_standby = standby.stored()
     written = writer.close().splitlines()
     wait_for(lambda: len(lines_of(primary, standby)) == len(written))
@@ -54,12 +54,14 @@ def test_a_killed_primary_loses_nothing_and_gets_its_traffic_back(rig):
 
 def test_a_silent_primary_is_left_within_fifteen_seconds(rig):
     primary, standby = rig.collector(name="primary").start(), rig.collector(name="standby").start()
-    rig.agent(store=group("failover", primary, standby)).start()
+    agent = rig.agent(store=group("failover", primary, standby)).start()
     append(rig.input, "first\n")
     primary.expect(b"first\n")
+    agent.wait_for_count("delivered", 1)
     primary.process.send_signal(signal.SIGSTOP)
     append(rig.input, "second\n")
-    standby.expect(b"second\n", timeout=15)
+    standby.wait_for_count("read", 1, timeout=15)
+    standby.expect(b"second\n")
 
 
 def test_a_full_primary_is_left(rig):
@@ -80,6 +82,15 @@ def test_round_robin_shares_the_load_when_large_and_small_frames_take_turns(rig)
             agent.wait_for_count("read", lines[1])
     wait_for(lambda: lines_of(first, second).total() == 4000)
     assert 0.3 < len(first.stored()) / len(second.stored()) < 3
+
+
+def test_nested_round_robins_use_every_store(rig):
+    pairs = [{"type": "round_robin", "stores": [file(f"out/{name}") for name in pair]} for pair in ("ab", "cd")]
+    agent = rig.agent(store={"type": "round_robin", "stores": pairs}).start()
+    for count in range(1, 41):
+        append(rig.input, "x\n")
+        agent.wait_for_count("delivered", count)
+    assert [path.name for path in agent.files()] == list("abcd")
 
 
 def test_round_robin_survives_kills_of_the_agent(rig):

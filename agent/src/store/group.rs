@@ -39,9 +39,10 @@ impl Settings {
         let site = Site { max_backoff: self.max_backoff.map_or(site.max_backoff, |period| period.0), ..site.clone() };
         let children = self.stores.iter().map(|store| store.prepare(&site)).collect::<anyhow::Result<_>>()?;
         let categories = Vec::from_iter(self.stores.iter().map(|store| store.categories.to_vec()));
+        let salt = self.stores.iter().flat_map(super::Settings::family).count() as u64;
         Ok(Box::new(move |yard| {
             let children = categories.into_iter().zip(super::start_children(children, yard)?);
-            Ok(start(policy, children.collect(), codec, yard.dead_end.clone(), &yard.crew))
+            Ok(start(policy, salt, children.collect(), codec, yard.dead_end.clone(), &yard.crew))
         }))
     }
 }
@@ -69,6 +70,7 @@ struct Group {
 
 fn start(
     policy: Policy,
+    salt: u64,
     children: Vec<(Categories, Arc<dyn Store>)>,
     codec: Codec,
     dead_end: Arc<dyn Store>,
@@ -79,7 +81,7 @@ fn start(
     let (arrivals, queue) = mpsc::unbounded_channel();
     let children =
         stores.into_iter().map(|store| Child { store, up_since: Some(Instant::now()), flights: VecDeque::new() });
-    crew.spawn_until_stop(Dispatcher { policy, children: children.collect() }.run(queue, healths.clone()));
+    crew.spawn_until_stop(Dispatcher { policy, salt, children: children.collect() }.run(queue, healths.clone()));
     let health = compose::combined_health(healths, crew, |up| up > 0);
     Arc::new(Group { categories, codec, dead_end, arrivals, health })
 }
@@ -142,6 +144,8 @@ impl Child {
 
 struct Dispatcher {
     policy: Policy,
+    /// Differs from that of any group inside, which would otherwise get only one child's turns.
+    salt: u64,
     children: Vec<Child>,
 }
 
@@ -173,7 +177,7 @@ impl Dispatcher {
             Policy::RoundRobin => {
                 // Each round begins anywhere, or two sources that take turns would each keep to one child.
                 let count = candidates.len().max(1) as u64;
-                let first = xxhash_rust::xxh3::xxh3_64(&(seq / count).to_le_bytes()) % count;
+                let first = xxhash_rust::xxh3::xxh3_64_with_seed(&(seq / count).to_le_bytes(), self.salt) % count;
                 candidates.get(((first + seq) % count) as usize).copied()
             }
         };
@@ -226,7 +230,7 @@ mod tests {
     fn group(policy: Policy) -> (Arc<dyn Store>, [Mailbox; 2]) {
         let dead = Arc::new(super::super::console::Null {});
         let ((a, first), (b, second)) = (mailbox::open("a"), mailbox::open("b"));
-        (start(policy, vec![(vec![], a), (vec![], b)], Codec::Plain, dead, &Crew::new()), [first, second])
+        (start(policy, 0, vec![(vec![], a), (vec![], b)], Codec::Plain, dead, &Crew::new()), [first, second])
     }
 
     async fn arrived(mailbox: &mut Mailbox) -> Vec<Delivery> {
