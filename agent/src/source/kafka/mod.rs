@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::funnel::Funnel;
 use super::{Prepared, Progress, Site, StartAt};
+use crate::event::Batch;
 use crate::observe::Problem;
 use crate::settings::{Address, List};
 use crate::task::Backoff;
@@ -134,7 +135,7 @@ impl Member {
                 }
             };
             let Some(haul) = crew.unless_stopping(next).await.transpose()? else { return Ok(()) };
-            if !haul.batches.is_empty() && self.funnel.send_for_reply(haul.batches).await.await.is_err() {
+            if !haul.batches.is_empty() && !self.spool(haul.batches).await {
                 return Ok(());
             }
             merge(&mut offsets, &haul.moved);
@@ -151,6 +152,19 @@ impl Member {
                 crew.unless_stopping(sleep(HEARTBEAT / 2)).await;
             }
             wait = haul.caught_up;
+        }
+    }
+
+    /// Returns whether they are synced. It stays in the group however long that takes, or another
+    /// member would read them too.
+    async fn spool(&mut self, batches: Vec<Batch>) -> bool {
+        let mut synced = std::pin::pin!(async { self.funnel.send_for_reply(batches).await.await });
+        loop {
+            if let Ok(synced) = timeout(HEARTBEAT, &mut synced).await {
+                return synced.is_ok();
+            }
+            // The next round meets the same error.
+            self.funnel.crew.unless_stopping(self.group.heartbeat(&mut self.client)).await;
         }
     }
 
