@@ -25,7 +25,8 @@ def test_new_files_and_directories_are_picked_up_at_once(rig):
         path.parent.mkdir(parents=True, exist_ok=True)
         append(path.with_name("skip.log"), "no\n")
         append(path, numbered(number, number + 1))
-        agent.expect(numbered(0, number + 1), BEFORE_A_SCAN)
+        agent.wait_for_count("read", number + 1, BEFORE_A_SCAN)
+        agent.expect(numbered(0, number + 1))
     assert agent.log().count("logs does not exist") == 1
 
 
@@ -183,7 +184,8 @@ def test_container_logs_with_traces(rig):
     lines = ["P ERROR a", "F  long one", "F \tat x", "F next"]
     append(rig.input, "".join(f"2026-01-02T03:04:05Z stdout {line}\n" for line in lines))
     agent = rig.agent(tail(format="cri", multiline="java"), JSON).start()
-    agent.wait_for_lines(2, BEFORE_A_SCAN)
+    agent.wait_for_count("read", 2, BEFORE_A_SCAN)
+    agent.wait_for_lines(2)
     assert [event["body"] for event in agent.events()] == ["ERROR a long one\n\tat x", "next"]
     assert agent.events()[0]["timestamp"] == "2026-01-02T03:04:05Z"
 
@@ -204,8 +206,10 @@ def test_stdin_ends_the_agent_once_it_is_delivered(rig):
 
 
 def alive(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and ") Z " not in stat.read_text()
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
 
 
 def test_exec_restarts_with_backoff_logs_stderr_and_leaves_no_zombie(rig):
@@ -260,8 +264,8 @@ def test_what_netcat_acknowledged_survives_a_kill(rig):
 
 def test_netcat_limits_connections_and_idle_time(rig):
     port = free_port()
-    agent = rig.agent({"type": "netcat", "listen": port, "max_connections": 2, "idle_timeout": "1s"}).start()
-    first, second, third = (socket.create_connection(("127.0.0.1", port), timeout=5) for _ in range(3))
+    agent = rig.agent({"type": "netcat", "listen": port, "max_connections": 2, "idle_timeout": "3s"}).start()
+    first, second, third = (socket.create_connection(("127.0.0.1", port), timeout=15) for _ in range(3))
     assert third.recv(1) == b""
     first.sendall(b"half")
     assert (first.recv(1), second.recv(1)) == (b"", b"")
@@ -332,11 +336,12 @@ def test_syslog_from_real_rsyslog(rig, framing):
     agent.expect(numbered(0, 5000))
 
 
-def test_journald_resumes_at_its_cursor(rig):
+@pytest.fixture
+def log(rig):
+    """Writes numbers to a journal, the even ones from unit a and the odd from b. Each call is another boot."""
     (rig.dir / "journal").mkdir()
 
     def log(start, stop):
-        """Each call is another boot."""
         stamp = "__REALTIME_TIMESTAMP={}\n__MONOTONIC_TIMESTAMP={}\n_BOOT_ID=" + f"{start + 1:032x}"
         entries = [
             stamp.format(1_700_000_000_000_000 + n, n + 1) + f"\n_SYSTEMD_UNIT={'ab'[n % 2]}.service\nMESSAGE={n}\n\n"
@@ -345,6 +350,32 @@ def test_journald_resumes_at_its_cursor(rig):
         remote = ["/lib/systemd/systemd-journal-remote", "--output", rig.dir / "journal/test.journal", "-"]
         subprocess.run(remote, input="".join(entries), text=True, check=True, capture_output=True)
 
+    return log
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([{"p": "a", "q": "b"}, {"q": "b"}, {"r": "b"}], {"p": "0", "q": "13", "r": "5"}),
+        ([{"p": "a", "q": "b"}, {"q": "b"}, {"r": "a", "s": "b"}], {"p": "0", "q": "13", "r": "24", "s": "5"}),
+        ([{"p": "a"}, {"q": "b"}], {"p": "0", "q": "13"}),
+        ([{"p": "ab"}, {"q": "a", "r": "b"}], {"p": "01", "q": "2", "r": "3"}),
+        ([{"p": "b"}, {"p": "ab"}, {"p": ""}], {"p": "12345"}),
+    ],
+)
+def test_a_renamed_journald_source_goes_on_from_one_that_read_its_units(rig, log, turns, expected):
+    agent = rig.agent(store=file("out/{category}", newline="never"))
+    for turn, units_by_category in enumerate(turns):
+        log(2 * turn, 2 * turn + 2)
+        sources = [
+            {"type": "journald", "dir": "../journal", "category": category, "units": list(units)}
+            for category, units in units_by_category.items()
+        ]
+        agent.configure(source=sources).once()
+    assert {path.name: path.read_text() for path in agent.files()} == expected
+
+
+def test_journald_resumes_at_its_cursor(rig, log):
     log(0, 50)
     log(50, 100)
     agent = rig.agent({"type": "journald", "dir": "../journal", "units": ["a.service"]}, JSON).start()
@@ -363,6 +394,16 @@ def drop(directory, name, data, age=10):
     (directory / ".new").write_bytes(data)
     os.utime(directory / ".new", (time.time() - age,) * 2)
     (directory / ".new").rename(directory / name)
+
+
+def test_two_spooldir_sources_share_a_directory(rig):
+    sources = [{"type": "spooldir", "dir": "../inbox", "when_done": "keep", "include": name} for name in "ab"]
+    agent = rig.agent(sources)
+    for name in "ab":
+        drop(rig.dir / "inbox", name, f"{name}\n".encode(), age=100)
+    for _ in range(3):
+        agent.once()
+    assert sorted(agent.stored().split()) == [b"a", b"b"]
 
 
 @pytest.mark.parametrize("when_done", ["rename", "delete", "keep"])

@@ -1,9 +1,11 @@
 //! `journald`: reads the journal through `journalctl`, and commits its cursor with the entries.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bytes::Bytes;
 use memchr::memchr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,11 +17,14 @@ use super::funnel::Funnel;
 use super::lines::push_within;
 use super::{Prepared, Site, StartAt};
 use crate::event::SEVERITIES;
-use crate::event::{Attribute, BatchBuilder, HOST_HEADER, SECOND, now};
+use crate::event::{Attribute, BatchBuilder, HOST_HEADER, Nanos, SECOND, now};
 use crate::observe::Problem;
 use crate::settings::List;
 use crate::spool::Cursor;
 use crate::task::Backoff;
+use crate::wildcard;
+
+const PREFIX: &str = "journald/";
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -42,6 +47,43 @@ enum Place {
     /// Microseconds since 1970, until an entry has been read.
     Since(i64),
     After(String),
+}
+
+/// A source's cursor, with what tells its heir if it is renamed.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    dir: Option<OsString>,
+    /// Its units and matches.
+    selection: Vec<String>,
+    category: Bytes,
+    place: Place,
+    /// When it was saved.
+    time: Nanos,
+}
+
+impl Saved {
+    fn new(settings: &Settings, category: Bytes) -> Saved {
+        let units = settings.units.iter().map(|unit| unit.trim_end_matches(".service").to_owned());
+        Saved {
+            dir: settings.dir.clone().map(Into::into),
+            selection: units.chain(settings.matches.iter().filter(|term| *term != "+").cloned()).collect(),
+            category,
+            place: Place::Since(if settings.start_at == StartAt::End { now() / 1000 } else { 1 }),
+            time: now(),
+        }
+    }
+
+    fn overlaps(&self, other: &Saved) -> bool {
+        let takes_some_of = |one: &Saved, other: &Saved| {
+            one.selection.is_empty()
+                || other.selection.iter().any(|term| wildcard::admits(&one.selection, term.as_bytes()))
+        };
+        self.dir == other.dir && (takes_some_of(self, other) || takes_some_of(other, self))
+    }
+
+    fn likeness(&self, other: &Saved) -> u8 {
+        u8::from(self.selection == other.selection) + u8::from(self.category == other.category)
+    }
 }
 
 impl Settings {
@@ -76,33 +118,34 @@ impl Settings {
         );
         Ok(Prepared::new(move |post| {
             let (name, spool) = (post.intake.name(), post.intake.spool());
-            let key = format!("journald/{name}");
-            // A changed list of units changes the default name, and must not start the journal over.
-            let mut orphans = spool
-                .cursors(b"journald/")
-                .into_iter()
-                .filter(|(key, _)| !post.sources.globs.keys().any(|other| key[9..] == *other.as_bytes()));
-            let (inherited, mut cursors) = match spool.cursor(key.as_bytes()) {
-                Some(own) => (Some(own), Vec::new()),
-                None => orphans.next().map_or((None, Vec::new()), |(old, place)| {
-                    (Some(place), Vec::from_iter((!post.sources.has_gaps).then(|| Cursor::forget(old))))
-                }),
-            };
-            let place =
-                inherited.unwrap_or(Place::Since(if settings.start_at == StartAt::End { now() / 1000 } else { 1 }));
-            cursors.push(Cursor::set(key.clone(), &place));
-            post.intake.submit(Vec::new(), cursors, false);
+            let key = format!("{PREFIX}{name}");
+            let mut saved = Saved::new(&settings, post.intake.shared().category);
+            let orphan = |key: &Bytes| !post.sources.globs.keys().any(|name| key[PREFIX.len()..] == *name.as_bytes());
+            let mut cursors = Vec::new();
+            // Its units and its category are in its default name, and a change of them must not start the journal over.
+            if let Some(own) = spool.cursor::<Saved>(key.as_bytes()) {
+                saved.place = own.place;
+            } else if let Some((old, donor)) = (spool.cursors::<Saved>(PREFIX.as_bytes()).into_iter())
+                .filter(|(key, other)| orphan(key) && saved.overlaps(other))
+                .max_by_key(|(_, other)| (saved.likeness(other), other.time))
+            {
+                saved.place = donor.place;
+                cursors.extend((!post.sources.has_gaps).then(|| Cursor::forget(old)));
+            }
+            cursors.push(Cursor::set(key.clone(), &saved));
             let subject = format!("source {name}");
             let mut follower = Follower {
                 problem: Problem::new(&subject),
                 settings,
                 limit,
                 key,
-                place,
+                saved,
                 subject,
                 funnel: Funnel::new(post.intake, &post.crew),
             };
             post.crew.spawn(async move {
+                post.sources.all_started.cancelled().await;
+                follower.funnel.intake.submit(Vec::new(), cursors, false);
                 let (crew, mut backoff) = (follower.funnel.crew.clone(), Backoff::new(Duration::from_secs(30)));
                 loop {
                     let failure = follower.run(post.once.is_none()).await.filter(|_| !crew.is_stopping());
@@ -124,7 +167,7 @@ struct Follower {
     settings: Settings,
     limit: usize,
     key: String,
-    place: Place,
+    saved: Saved,
     subject: String,
     problem: Problem,
     funnel: Funnel,
@@ -140,7 +183,7 @@ impl Follower {
         // Alone, --follow skips all but one boot. Some versions take the first cure, and some the second.
         command.args(["--boot=all", "--merge"]);
         // Not --after-cursor, which skips an entry if the cursor's own is filtered out or gone.
-        command.arg(match &self.place {
+        command.arg(match &self.saved.place {
             Place::Since(micros) => format!("--since=@{}.{:06}", micros / 1_000_000, micros % 1_000_000),
             Place::After(cursor) => format!("--cursor={cursor}"),
         });
@@ -172,18 +215,19 @@ impl Follower {
             };
             let (mut rest, mut out, mut newest) = (&buffer[..], BatchBuilder::default(), None);
             while let Some(entry) = take_entry(&mut rest, &mut note) {
-                if !matches!(&self.place, Place::After(last) if last.as_bytes() == entry.cursor) {
+                if !matches!(&self.saved.place, Place::After(last) if last.as_bytes() == entry.cursor) {
                     push_within(self.limit, entry.message, &note, &mut out);
                     newest = Some(entry.cursor);
                 }
             }
             if let Some(cursor) = newest {
-                self.place = Place::After(String::from_utf8_lossy(cursor).into_owned());
+                (self.saved.place, self.saved.time) =
+                    (Place::After(String::from_utf8_lossy(cursor).into_owned()), now());
                 self.problem.clear();
                 self.funnel
                     .send(
                         vec![out.finish(self.funnel.intake.shared())],
-                        vec![Cursor::set(self.key.clone(), &self.place)],
+                        vec![Cursor::set(self.key.clone(), &self.saved)],
                     )
                     .await;
             }

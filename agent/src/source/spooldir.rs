@@ -201,6 +201,10 @@ impl Reader {
             // A remount changes inodes, and keeps names and times.
             match present.get(file.path.as_os_str()).filter(|listed| listed.stamp.modified == file.modified) {
                 Some(listed) => drop(self.known.insert(listed.inode, Progress { inode: listed.inode, ..file })),
+                // It may be for another source, or for `include` as it was and may be again.
+                None if Path::new(&file.path).metadata().is_ok_and(|found| {
+                    Stamp::from(&found).modified == file.modified || Inode::from(&found) == file.inode
+                }) => {}
                 None => cursors.push(Cursor::forget(self.key(&file))),
             }
         }
