@@ -1,5 +1,6 @@
 """What one source does to another when the configuration changes, above all across included files."""
 
+import os
 import time
 
 import pytest
@@ -92,3 +93,76 @@ def test_both_halves_of_a_split_source_finish_a_deleted_file(rig):
     agent.reload(source=[tail(category="p"), tail(category="q")])
     for category in "pq":
         wait_for(lambda under=category: agent.stored("a") + agent.stored(under) == numbered(0, 2000), what=agent.log)
+
+
+def test_commands_of_one_program_run_on_when_they_are_reordered_or_one_goes(rig):
+    a, b = ({"type": "exec", "command": f"echo {name}; sleep 100"} for name in "ab")
+    agent = rig.agent(a).start()
+    agent.expect(b"a\n")
+    for sources in ([b, a], [a, b], [b], [b, tail()]):
+        agent.reload(source=sources)
+        agent.expect(b"a\nb\n")
+    append(rig.input, "end\n")
+    agent.expect(b"a\nb\nend\n")
+
+
+def test_a_file_is_known_through_a_link_and_in_a_moved_directory(rig):
+    agent, real = rig.agent(), rig.dir / "real"
+    real.mkdir()
+    (rig.dir / "link").symlink_to("real")
+    for turn, folder in enumerate(["real", "link", "real", "link", "moved"]):
+        if folder == "moved":
+            real = real.rename(rig.dir / folder)
+        append(real / "app.log", numbered(2 * turn, 2 * turn + 1))
+        if turn == 2:
+            (real / "app.log").rename(real / "app.log.1")
+        append(real / "app.log", numbered(2 * turn + 1, 2 * turn + 2))
+        agent.configure(source=[tail(f"../{folder}/*.log")]).once()
+    assert agent.stored() == numbered(0, 10)
+
+
+def test_a_pending_record_follows_its_file_to_another_path(rig):
+    (rig.dir / "link.log").symlink_to("in.log")
+    keys = {"multiline": {"start": "^a"}}
+    agent = rig.agent(tail(**keys)).start()
+    append(rig.input, "a1\na2\n")
+    agent.wait_for_count("read", 1)
+    agent.reload(source=[tail("../link.log", **keys)])
+    agent.expect(b"a1\na2\n")
+
+
+@pytest.mark.parametrize("others", [[], [tail()]], ids=["dropped", "moved"])
+def test_excluding_a_file_does_not_repeat_its_rotations(rig, others):
+    agent = rig.agent(tail("../in.log*"))
+    append(rig.dir / "in.log.1", numbered(0, 10))
+    append(rig.input, numbered(10, 20))
+    agent.once()
+    for _ in range(2):
+        agent.configure(source=[tail("../in.log*", exclude="in.log"), *others]).once()
+    assert agent.stored() == numbered(0, 20)
+
+
+@pytest.mark.parametrize("before", [tail(), tail("../in.log*", exclude="*.[12]")], ids=["glob", "exclude"])
+def test_a_wider_glob_reads_only_the_rotations_from_before_the_first_start(rig, before):
+    agent = rig.agent(before)
+    append(rig.input, "live\n")
+    agent.once()
+    meanwhile = time.time()
+    time.sleep(0.05)
+    append(rig.input, "later\n")
+    agent.once()
+    # The first stands for a generation that was read, and forgotten a day later.
+    for name, text, written in [("in.log.1", "forgotten\n", meanwhile), ("in.log.2", "history\n", meanwhile - 1000)]:
+        append(rig.dir / name, text)
+        os.utime(rig.dir / name, (written, written))
+    agent.configure(source=[tail("../in.log*")]).once()
+    assert agent.stored() == b"live\nlater\nhistory\n"
+
+
+def test_a_file_that_came_and_rotated_during_a_stop_is_read_by_a_renamed_source(rig):
+    agent = rig.agent(tail("../*.log", category="a"))
+    agent.once()
+    append(rig.dir / "in.log.1", "rotated\n")
+    append(rig.input, "live\n")
+    agent.configure(source=[tail("../*.log", category="b")]).once()
+    assert agent.stored() == b"rotated\nlive\n"

@@ -50,13 +50,13 @@ impl CommandLine {
         }
     }
 
-    /// Only the program, since arguments may hold secrets.
-    pub fn summary(&self) -> &str {
-        match self {
+    /// The program, and only a hash of its arguments, since they may hold secrets.
+    pub fn summary(&self) -> String {
+        let program = match self {
             CommandLine::Shell(script) => script.split_whitespace().find(|word| !word.contains('=')),
             CommandLine::Direct(words) => words.first().map(String::as_str),
-        }
-        .unwrap_or("sh")
+        };
+        format!("{}:{:04x}", program.unwrap_or("sh"), crc32fast::hash(self.words().join("\0").as_bytes()) as u16)
     }
 }
 

@@ -20,6 +20,11 @@ pub enum Claim {
     /// Another heir takes the cursor itself.
     Copy,
     Leave,
+    /// Its owner follows it no longer, so it serves if its file turns up here under another name.
+    Recall,
+    /// The same, and then it can go, since no source follows the old name.
+    Spare,
+    /// The same, but it goes anyway.
     Forget,
 }
 
@@ -59,9 +64,13 @@ pub fn claims(source: &str, globs: &Globs, cursors: &[(Bytes, Saved)], roster: &
                     _ => Claim::Leave,
                 }
             }
-            // A position is kept while its file is, in case the path is configured again.
-            false if roster.has_gaps || !roster.followers(path).is_empty() || path.exists() => Claim::Leave,
-            false => Claim::Forget,
+            false => match roster.followers(path) {
+                followers if followers.contains(&owner.as_str()) => Claim::Leave,
+                followers if roster.has_gaps || !followers.is_empty() => Claim::Recall,
+                // A position is kept while its file is, in case the path is configured again.
+                _ if path.exists() => Claim::Spare,
+                _ => Claim::Forget,
+            },
         }
     };
     cursors.iter().map(|(_, saved)| claim(saved)).collect()

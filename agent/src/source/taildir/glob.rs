@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 
 use anyhow::{Context, Result};
 use globset::{GlobBuilder, GlobMatcher};
+use serde::{Deserialize, Serialize};
 
 pub enum Step {
     Name(OsString),
@@ -77,7 +78,16 @@ impl Glob {
     }
 }
 
+/// What some [`Globs`] were made from.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Patterns {
+    pub paths: Vec<String>,
+    pub exclude: Vec<String>,
+    pub base: OsString,
+}
+
 pub struct Globs {
+    pub patterns: Patterns,
     pub included: Vec<Glob>,
     excluded: Vec<Glob>,
 }
@@ -89,13 +99,10 @@ impl Globs {
             false => Glob::new(&format!("/**/{text}"), base),
         };
         Ok(Globs {
+            patterns: Patterns { paths: paths.into(), exclude: exclude.into(), base: base.into() },
             included: paths.iter().map(|text| Glob::new(text, base)).collect::<Result<_>>()?,
             excluded: exclude.iter().map(anywhere).collect::<Result<_>>()?,
         })
-    }
-
-    pub fn texts(&self) -> Vec<String> {
-        self.included.iter().map(|glob| glob.text.clone()).collect()
     }
 
     pub fn excludes(&self, path: &Path) -> bool {

@@ -58,8 +58,8 @@ impl Survey {
         self.files.get(self.by_name.get(name)?)
     }
 
-    pub fn is_matched(&self, inode: Inode) -> bool {
-        self.files.get(&inode).is_some_and(|found| self.by_name.contains_key(&found.name))
+    pub fn matched(&self, inode: Inode) -> Option<&Found> {
+        self.files.get(&inode).filter(|found| self.by_name.contains_key(&found.name))
     }
 
     /// Follows each trail's inode, and checks the content of those that changed.

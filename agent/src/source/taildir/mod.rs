@@ -9,6 +9,7 @@ mod flume;
 mod glob;
 mod listing;
 mod locate;
+mod past;
 mod reconcile;
 mod report;
 mod rotation;

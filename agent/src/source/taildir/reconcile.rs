@@ -51,6 +51,7 @@ impl Tailer {
     pub fn scan(&mut self, harvest: &mut Harvest, now: Instant) -> Listing {
         let began = file_clock();
         let mut survey = Survey::new(Listing::of(&self.rules.globs), began, now, self.last_scan.is_none());
+        self.adopt_formers(&survey, harvest);
         self.streams.values_mut().for_each(|stream| survey.locate(stream));
         let mut arrivals = self.sort_arrivals(&survey);
 
@@ -92,7 +93,7 @@ impl Tailer {
         }
         self.tidy(&mut survey, harvest);
         if !self.needs_scan {
-            self.last_scan = Some(began);
+            (self.last_scan, self.past) = (Some(began), Default::default());
         }
         survey.listing
     }
@@ -137,8 +138,9 @@ impl Tailer {
         let matched = Vec::from_iter(files.iter().map(|found| found.inode));
         let rotated = survey.listing.rotated_from(&stream.home);
         verdict.horizon = rotated.iter().map(|(found, _)| found.stamp.modified + 1).max().unwrap_or(0);
-        if let Some(since) =
-            stream.trails.iter().map(|trail| trail.progress.live_until).max().or(self.last_scan).or(self.watched_since)
+        let known_until = stream.trails.iter().map(|trail| trail.progress.live_until).max().or(self.last_scan);
+        if !rotated.is_empty()
+            && let Some(since) = known_until.or_else(|| self.past.watched_until(&stream.name))
         {
             let wanted = |found: &Found| found.is_packed() || !self.rules.globs.excludes(&found.location);
             let in_use = rotated.iter().any(|(found, convincing)| !convincing && known.contains(&found.location));
@@ -179,15 +181,23 @@ impl Tailer {
             if (young || found.is_packed()) && is_being_copied(&found, &mut content, stream, survey)? {
                 verdict.undecided |= young;
             } else if survey.claimed.insert(found.inode) {
-                verdict.newcomers.push(self.begin(Some(found.inode) != live, found, content, survey)?);
+                verdict.newcomers.push(self.begin(stream, Some(found.inode) != live, found, content, survey)?);
             }
         }
         Ok(verdict)
     }
 
-    fn begin(&self, retired: bool, found: Found, mut content: Content, survey: &Survey) -> io::Result<Trail> {
+    fn begin(
+        &self,
+        stream: &Stream,
+        retired: bool,
+        found: Found,
+        mut content: Content,
+        survey: &Survey,
+    ) -> io::Result<Trail> {
         let age = survey.began.saturating_sub(found.stamp.modified);
         let skip = (self.first_start && self.rules.start_at == StartAt::End)
+            || (retired && self.past.has_read(stream, &found))
             || self.rules.ignore_older.is_some_and(|limit| age > limit.nanos());
         let (mut offset, mut held) = (0, Held::default());
         if skip && !content.is_packed() && found.stamp.size > 0 {
@@ -246,7 +256,7 @@ impl Tailer {
                     && progress.retired
                     && silent > REMEMBERED
                     && survey.began - progress.stamp.modified > REMEMBERED.as_nanos() as Nanos
-                    && !survey.is_matched(progress.inode);
+                    && survey.matched(progress.inode).is_none();
                 if trail.presence == Presence::Present && !progress.unread && silent > IDLE_BEFORE_CLOSING {
                     trail.close();
                 }

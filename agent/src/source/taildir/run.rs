@@ -9,11 +9,11 @@ use futures_util::FutureExt;
 use tokio::time::{sleep, sleep_until};
 
 use super::listing::{Listing, may_pass};
+use super::past::Span;
 use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
-
 use super::{flume, report, stream};
-use crate::event::{Nanos, SECOND, now};
+use crate::event::{SECOND, now};
 use crate::observe::Problem;
 use crate::source::files::{Problems, Watch, unreadable};
 use crate::source::{Post, Progress};
@@ -24,6 +24,7 @@ const PACE: Duration = Duration::from_millis(80);
 const POLL: Duration = Duration::from_secs(1);
 
 struct Runner {
+    span: Span,
     tailer: Tailer,
     post: Post,
     subject: String,
@@ -40,11 +41,9 @@ struct Runner {
 
 pub fn start(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
     let (name, spool) = (post.intake.name(), post.intake.spool());
-    let started = spool.cursor::<(Vec<String>, Nanos)>(started_key(name).as_bytes());
-    let mut tailer = Tailer::new(name, rules, started.is_none());
-    // Under a new glob, rotated files are history.
-    tailer.watched_since = started.filter(|(globs, _)| *globs == tailer.rules.globs.texts()).map(|(_, time)| time);
-    let obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
+    let mut tailer = Tailer::new(name, rules, spool.cursor::<()>(started_key(name).as_bytes()).is_none());
+    let mut obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
+    obsolete.extend(tailer.past.recall_spans(spool, &post.sources));
     post.crew.clone().spawn_thread("taildir", run(tailer, obsolete, import, poll, post));
 }
 
@@ -54,6 +53,7 @@ async fn run(tailer: Tailer, obsolete: Vec<Cursor>, import: Option<PathBuf>, pol
     post.intake.submit(Vec::new(), obsolete, false);
     let (crew, once) = (post.crew.clone(), post.once.clone());
     let mut runner = Runner {
+        span: tailer.past.span_of(&tailer.rules.globs),
         tailer,
         post,
         subject: format!("source {name}"),
@@ -116,13 +116,13 @@ impl Runner {
 
     fn scan(&mut self) -> Listing {
         let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("looking for files"));
+        let is_first = self.tailer.last_scan.is_none();
         let mut listing = self.tailer.scan(&mut harvest, Instant::now());
         if let Some(time) = self.tailer.last_scan.filter(|_| !self.tailer.needs_scan) {
             self.tailer.first_start = false;
-            if !harvest.cursors.is_empty() || self.tailer.watched_since.replace(time).is_none() {
-                harvest
-                    .cursors
-                    .push(Cursor::set(started_key(&self.tailer.owner), &(self.tailer.rules.globs.texts(), time)));
+            harvest.cursors.extend(is_first.then(|| Cursor::set(started_key(&self.tailer.owner), &())));
+            if !harvest.cursors.is_empty() {
+                harvest.cursors.push(self.span.extend_to(time));
             }
         }
         if let Some(path) =

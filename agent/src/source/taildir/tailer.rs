@@ -14,6 +14,7 @@ use foldhash::HashMap;
 use super::StartAt;
 use super::claim::{Claim, claims};
 use super::glob::Globs;
+use super::past::{Former, Past};
 use super::stream::{self, Part, Saved, Stream, Turn};
 use super::trail::Trail;
 use crate::event::{Batch, Nanos, Shared};
@@ -61,8 +62,7 @@ pub struct Tailer {
     pub first_start: bool,
     /// When the last scan of this process began, by the clock that stamps files.
     pub last_scan: Option<Nanos>,
-    /// The same for the last process, or some time before that.
-    pub watched_since: Option<Nanos>,
+    pub past: Past,
     pub needs_scan: bool,
     /// By trail: the offset past which it is not read on. Only a run that ends sets any.
     pub stop_at: HashMap<u64, u64>,
@@ -88,7 +88,7 @@ impl Tailer {
             by_location,
             first_start,
             last_scan: None,
-            watched_since: None,
+            past: Past::default(),
             needs_scan: true,
             stop_at,
             turns,
@@ -100,15 +100,23 @@ impl Tailer {
     /// Returns the ones to forget.
     pub fn restore(&mut self, cursors: Vec<(Bytes, Saved)>, sources: &Roster, now: Instant) -> Vec<Cursor> {
         let (claims, mut obsolete) = (claims(&self.owner, &self.rules.globs, &cursors, sources), Vec::new());
-        for ((key, Saved { owner, stream, part, .. }), claim) in cursors.into_iter().zip(claims) {
+        let mut formers = HashMap::default();
+        for ((key, Saved { owner, category, stream, part }), claim) in cursors.into_iter().zip(claims) {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
-            obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key)));
-            let Some(saved_id) = id.filter(|_| matches!(claim, Claim::Take | Claim::Copy)) else { continue };
-            let id = if claim == Claim::Copy { fastrand::u64(..) } else { saved_id };
-            let (name, own) = (Arc::<Path>::from(Path::new(&stream)), owner == self.owner);
-            self.first_start = false;
-            let stream = self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name));
+            obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key.clone())));
+            let Some(saved_id) = id.filter(|_| claim != Claim::Leave) else { continue };
+            let id = if claim == Claim::Take { saved_id } else { fastrand::u64(..) };
+            let (name, own) = (Arc::<Path>::from(Path::new(&stream)), claim == Claim::Take && owner == self.owner);
+            let stream = if matches!(claim, Claim::Take | Claim::Copy) {
+                self.first_start = false;
+                self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name))
+            } else {
+                let new = || Former { stream: Stream::new(name), category, spare: Vec::new() };
+                let former = formers.entry((owner, stream)).or_insert_with(new);
+                former.spare.extend((claim == Claim::Spare).then_some(key));
+                &mut former.stream
+            };
             match part {
                 Part::Joining(joining) => {
                     (stream.joining, stream.joining_changed) = (Some(Box::new((id, joining))), !own)
@@ -127,6 +135,7 @@ impl Tailer {
                 }
             }
         }
+        self.past.formers = formers.into_values().collect();
         obsolete
     }
 
