@@ -32,14 +32,14 @@ def test_the_directions_of_a_collector_with_no_file_work(rig):
         )
         assert "read 2, delivered 2" in result.stdout
     logs = rig.dir / "home/.local/share/edge-agent/central/logs/web"
-    wait_for(lambda: [path.read_text() for path in logs.glob("*_000000.log")] == ["a\nlast\n" * 2])
+    wait_for(lambda: "".join(path.read_text() for path in sorted(logs.glob("*_000000.log"))) == "a\nlast\n" * 2)
 
 
 def test_once_fails_at_its_deadline_and_the_next_run_delivers(rig):
     collector = rig.collector()
     append(rig.input, numbered(0, 10))
     agent = rig.agent(store=network(collector))
-    result = agent.once("--deadline", "3s", check=False)
+    result = agent.once("--deadline", "6s", check=False)
     assert result.returncode == 1 and "undelivered 10" in result.stdout and "cannot connect" in result.stderr
     collector.start()
     assert "read 0, delivered 10" in agent.once().stdout

@@ -49,6 +49,7 @@ def test_damage_to_each_state_file(rig, harm):
         victim.unlink() if damaged is None else victim.write_bytes(damaged)
         collector.start()
         said = agent.once().stderr
+        collector.wait_for_count("queued", 0)
         collector.stop()
         stored, said = Counter(collector.stored().splitlines()), (said + collector.log()).replace(str(rig.dir), "")
         lost, repeated = (lines - stored).total(), (stored - lines).total()

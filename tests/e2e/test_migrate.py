@@ -42,6 +42,7 @@ def test_scribe(rig):
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(struct.pack(">i", len(call)) + call)
         assert client.recv(100).endswith(b"\x08\0\0\0\0\0\0\0")
+    node.wait_for_count("queued", 0)
     node.stop()
     assert tree(node) == {
         "all/web/web_00000": b"w" * 60 + b"\n",

@@ -121,6 +121,7 @@ def test_a_replay_re_enters_at_the_stage_that_failed(rig, built, running):
     mended = {"type": "replace", "pattern": "rap", "with": "ame"}
     agent.configure(source=[tail(interceptors=[{**before, "pattern": "^t", "with": "again"}, mended, after])])
     if running:
+        agent.wait_for_count("queued", 0)
         agent.reload()
     else:
         assert "undelivered" not in agent.once().stdout

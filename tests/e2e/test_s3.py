@@ -28,6 +28,11 @@ def objects(minio):
     return {it.object_name: client(minio).get_object("logs", it.object_name).read() for it in listed}
 
 
+def unhurried(minio, path):
+    """The default period would end a file in the middle of a test now and then."""
+    return minio.store(path) | {"rotate_every": "3650d"}
+
+
 def test_each_line_once_across_kills(rig, minio):
     store = minio.store("{category}/%F_{seq}.gz") | {"compression": "gzip", "rotate_size": "200KiB"}
     agent = rig.agent(tail(category="../a b"), store)
@@ -42,7 +47,7 @@ def test_a_large_object_goes_to_the_configured_endpoint(rig, minio):
     rig.env["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{free_port()}"
     lines = b"".join(random.Random(n).randbytes(5000).hex().encode() + b"\n" for n in range(3000))
     append(rig.input, lines)
-    rig.agent(store=minio.store("all.log")).once()
+    rig.agent(store=unhurried(minio, "all.log")).once()
     assert list(objects(minio).values()) == [lines]
 
 
@@ -88,32 +93,32 @@ def test_an_outage_and_a_refused_key_lose_nothing(rig, minio):
 
 
 def test_staged_files_outlive_a_change_of_the_store(rig, minio):
-    agent = rig.agent(store=minio.store("old/{seq}")).start()
+    agent = rig.agent(store=unhurried(minio, "old/{seq}")).start()
     append(rig.input, "a\n")
     wait_for(lambda: agent.status()["events"]["delivered"])
     minio.close()
     agent.reload(store=[file()])
     assert "were not uploaded" in str(agent.status()["problems"])
     minio.start()
-    agent.reload(store=[minio.store("new/{seq}")])
+    agent.reload(store=[unhurried(minio, "new/{seq}")])
     assert [(name[:4], body) for name, body in wait_for(lambda: objects(minio)).items()] == [("old/", b"a\n")]
 
 
 def test_a_store_that_ran_beside_a_removed_one_does_not_get_its_files(rig, minio):
-    agent = rig.agent(store=[minio.store("old/{seq}"), minio.store("new/{seq}")]).start()
+    agent = rig.agent(store=[unhurried(minio, "old/{seq}"), unhurried(minio, "new/{seq}")]).start()
     append(rig.input, "a\n")
-    wait_for(lambda: agent.status()["events"]["delivered"])
+    agent.wait_for_count("delivered", 2)
     minio.close()
-    agent.reload(store=[minio.store("new/{seq}")])
+    agent.reload(store=[unhurried(minio, "new/{seq}")])
     assert "were not uploaded" in str(agent.status()["problems"])
     minio.start()
     assert [(name[:4], body) for name, body in wait_for(lambda: objects(minio), 60).items()] == [("new/", b"a\n")]
 
 
 def test_two_stores_that_change_at_once_do_not_get_each_others_files(rig, minio):
-    agent = rig.agent(store=[minio.store("a/{seq}"), minio.store("b/{seq}")]).start()
+    agent = rig.agent(store=[unhurried(minio, "a/{seq}"), unhurried(minio, "b/{seq}")]).start()
     append(rig.input, "a\n")
     agent.wait_for_count("delivered", 2)
     minio.close()
-    agent.reload(store=[minio.store("c/{seq}"), minio.store("d/{seq}")])
+    agent.reload(store=[unhurried(minio, "c/{seq}"), unhurried(minio, "d/{seq}")])
     assert str(agent.status()["problems"]).count("were not uploaded") == 2

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from rig import BINARY, ROOT, append, file, tail
+from rig import BINARY, ROOT, append, file, tail, wait_for
 
 LANGUAGES = ["rust", "c", "python", "js"]
 TOOLS = {"rust": "cargo", "c": "clang", "python": "componentize-py", "js": "jco"}
@@ -153,7 +153,7 @@ def test_every_feature_works_in_the_agent(rig, workshop, language):
     assert tagged["headers"]["colour"] == "grün" and "file" not in tagged["headers"] and "file" in first["headers"]
     assert all(event["headers"] == first["headers"] for event in events[:5])
     assert "hello from the plugin" in agent.log()
-    assert agent.status()["dead_letters"] == 1
+    wait_for(lambda: agent.status()["dead_letters"] == 1)
     assert "no good" in agent.run("spool", "dead-letters").stdout
 
 

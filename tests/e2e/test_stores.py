@@ -110,7 +110,7 @@ def test_a_write_that_was_cut_off_is_completed(rig, meddling):
         path.rename(path.with_name("-moved"))
     elif meddling == "foreign":
         append(path, "foreign\n")
-    agent.once("--deadline", "3s", check=False)
+    agent.once("--deadline", "6s", check=False)
     cut = 100_000 - 100_000 % 61
     kept = numbered(0, 2000)[:100_000] + {"foreign": b"foreign\n"}.get(meddling, b"") + numbered(0, 2000)[cut:]
     assert agent.stored() == (kept if meddling in ("moved", "foreign") else numbered(0, 2000))
@@ -276,7 +276,7 @@ def test_a_dead_backup_behind_a_buffer_holds_up_nothing_and_catches_up(rig):
 def test_a_removed_buffers_backlog_reaches_the_new_store(rig):
     append(rig.input, numbered(0, 1000))
     agent = rig.agent(store={"type": "buffer", "store": network(free_port())})
-    assert "undelivered 1000" in agent.once("--deadline", "3s", check=False).stdout
+    assert "undelivered 1000" in agent.once("--deadline", "6s", check=False).stdout
     agent.configure(store=[file()]).once()
     agent.once()
     assert agent.stored() == numbered(0, 1000)

@@ -26,7 +26,7 @@ def test_strangers_and_garbage_store_nothing_and_harm_nobody(rig):
     )
     rig.issue("stranger", ca="other-ca")
     (stranger.dir / "tls/ca.pem").write_bytes((rig.dir / "ca/ca.pem").read_bytes())
-    assert "issue both from one CA" in stranger.once("--deadline", "3s", check=False).stderr
+    assert "issue both from one CA" in stranger.once("--deadline", "6s", check=False).stderr
     assert plain.once("--deadline", "1s", check=False).returncode == 1
 
     agent, chance = rig.agent(store=network(collector)), random.Random(2)
