@@ -64,7 +64,7 @@ fn with_view<T>(batch: &Batch, call: impl FnOnce(BatchView) -> T) -> T {
         category: &lossy(&batch.shared.category),
         timestamp: batch.shared.timestamp,
         headers: &Vec::from_iter(headers.into_iter().map(|(name, value)| (lossy(name), lossy(value)))),
-        changes: ChangesView { entries: &entries, text: &text },
+        changes: (!entries.is_empty()).then_some(ChangesView { entries: &entries, text: &text }),
     })
 }
 

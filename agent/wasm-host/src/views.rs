@@ -28,24 +28,26 @@ pub struct BatchView<'a> {
     pub category: &'a str,
     pub timestamp: i64,
     pub headers: &'a [(String, String)],
-    pub changes: ChangesView<'a>,
+    pub changes: Option<ChangesView<'a>>,
 }
 
 impl TryFrom<Latin1Output> for Output {
     type Error = wasmtime::Error;
 
-    fn try_from(
-        Latin1Output { data, ends, origins, entries, text, failures }: Latin1Output,
-    ) -> wasmtime::Result<Output> {
-        let bytes = |text: String| match text.is_ascii() {
-            true => Ok(text.into_bytes()),
-            false => text
+    fn try_from(given: Latin1Output) -> wasmtime::Result<Output> {
+        let bytes = |text: Option<String>| match text.unwrap_or_default() {
+            text if text.is_ascii() => Ok(text.into_bytes()),
+            text => text
                 .chars()
                 .map(u8::try_from)
                 .collect::<Result<_, _>>()
                 .map_err(|_| wasmtime::format_err!("a character is past U+00FF")),
         };
-        let (bodies, changes) = (Bodies { data: bytes(data)?, ends }, Changes { entries, text: bytes(text)? });
-        Ok(Output { bodies, origins, changes, failures })
+        Ok(Output {
+            bodies: Bodies { data: bytes(given.data)?, ends: given.ends.unwrap_or_default() },
+            origins: given.origins.unwrap_or_default(),
+            changes: Changes { entries: given.entries.unwrap_or_default(), text: bytes(given.text)? },
+            failures: given.failures.unwrap_or_default(),
+        })
     }
 }

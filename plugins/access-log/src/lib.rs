@@ -93,8 +93,8 @@ mod tests {
             let began = std::time::Instant::now();
             let bodies =
                 types::Bodies { ends: memchr::memchr_iter(b'\n', &data).map(|end| end as u32).collect(), data };
-            let changes = types::Changes { entries: Vec::new(), text: Vec::new() };
-            let batch = types::Batch { bodies, category: String::new(), timestamp: 0, headers: Vec::new(), changes };
+            let batch =
+                types::Batch { bodies, category: String::new(), timestamp: 0, headers: Vec::new(), changes: None };
             kept += glue::process(super::filter, &mut config, &batch).map_or(0, |output| output.origins.len());
             (events, taken) = (events + batch.bodies.ends.len(), taken + began.elapsed());
         }

@@ -78,11 +78,11 @@ EXPORT("configure") void *ea_export_configure(char *json, size_t size) {
     return &result;
 }
 
-// A `batch` arrives flattened.
-#define BATCH_PARAMETERS                                                                                               \
-    char *data, size_t data_size, uint32_t *ends, size_t count, char *category, size_t category_size,                  \
-        int64_t timestamp, ea_pair *headers, size_t header_count, ea_change *changes, size_t change_count, char *text, \
-        size_t text_size
+// A `batch` arrives flattened. Without changes, their lists are zeros.
+#define BATCH_PARAMETERS                                                                                        \
+    char *data, size_t data_size, uint32_t *ends, size_t count, char *category, size_t category_size,           \
+        int64_t timestamp, ea_pair *headers, size_t header_count, __attribute__((unused)) uint32_t has_changes, \
+        ea_change *changes, size_t change_count, char *text, size_t text_size
 #define BATCH \
     { data, ends, count, {category, category_size}, timestamp, headers, header_count, changes, change_count, text }
 

@@ -6,7 +6,7 @@
  * @typedef {"category" | "timestamp" | "header" | "no-header"} Kind
  * @typedef {{entries: {event: number, kind: Kind, nameSize: number, valueSize: number}[], text: Uint8Array}} Changes
  * @typedef {{bodies: Bodies, category: string, timestamp: bigint, headers: [string, string][],
- *   changes: Changes}} Batch
+ *   changes?: Changes}} Batch
  * @typedef {{bodies: Bodies, origins: Uint32Array, changes: Changes,
  *   failures: {event: number, reason: string}[]}} Result
  */
@@ -167,7 +167,7 @@ class Collected {
 /** @param {Batch} batch @param {(event: Event, index: number) => void} visit */
 export function eachEvent({ bodies: { data, ends }, category, timestamp, headers, changes }, visit) {
   const shared = { category, timestamp, headers: new Map(headers) };
-  const { entries, text } = changes;
+  const { entries, text } = changes ?? { entries: [], text: NOTHING };
   for (let index = 0, start = 0, next = 0, used = 0; index < ends.length; start = ends[index++] + 1) {
     let own = shared;
     for (; next < entries.length && entries[next].event === index; next++) {

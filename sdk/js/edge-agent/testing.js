@@ -21,7 +21,6 @@ function toBatch(given) {
     category: record.category ?? "default",
     timestamp: record.timestamp ?? 0n,
     headers: Object.entries(record.headers ?? {}),
-    changes: { entries: [], text: new Uint8Array() },
   };
 }
 

@@ -9,8 +9,7 @@ import { intercept } from "./exercise.js";
 function through(...lines) {
   const data = new TextEncoder().encode(lines.join("\n") + "\n");
   const ends = Uint32Array.from([...data.keys()].filter((at) => data[at] === 10));
-  const changes = { entries: [], text: new Uint8Array() };
-  return process(intercept, { seen: 0 }, { bodies: { data, ends }, category: "", timestamp: 0n, headers: [], changes });
+  return process(intercept, { seen: 0 }, { bodies: { data, ends }, category: "", timestamp: 0n, headers: [] });
 }
 
 test("an unchanged batch is not copied back", () => {

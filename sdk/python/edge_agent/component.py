@@ -39,10 +39,11 @@ def _unpack(batch: types.Batch) -> tuple[list[bytes], list[Attributes]]:
     if len(bodies) != len(ends):
         bodies = [data[before + 1 : end] for before, end in zip([-1, *ends], ends, strict=False)]
     changes: list[Change] = []
-    text, end = batch.changes.text, 0
-    for change in batch.changes.entries:
-        start, middle, end = end, end + change.name_size, end + change.name_size + change.value_size
-        changes.append((change.event, change.kind.value, text[start:middle], text[middle:end]))
+    if batch.changes:
+        text, end = batch.changes.text, 0
+        for change in batch.changes.entries:
+            start, middle, end = end, end + change.name_size, end + change.name_size + change.value_size
+            changes.append((change.event, change.kind.value, text[start:middle], text[middle:end]))
     return bodies, spread([Attributes(batch.category, batch.timestamp, dict(batch.headers))] * len(bodies), changes)
 
 
@@ -73,12 +74,12 @@ class WitWorld:
         ends = list(accumulate([len(body) + 1 for body in out._bodies], initial=-1))[1:]
         entries = [types.Change(at, KINDS[kind], len(name), len(value)) for at, kind, name, value in out._changes]
         return types.Latin1Output(
-            b"\n".join([*out._bodies, b""]).decode("latin-1"),
-            ends,
-            out._origins,
-            entries,
-            b"".join([name + value for _, _, name, value in out._changes]).decode("latin-1"),
-            [types.Failure(index, _valid(reason)) for index, reason in out._failures],
+            b"\n".join([*out._bodies, b""]).decode("latin-1") or None,
+            ends or None,
+            out._origins or None,
+            entries or None,
+            b"".join([name + value for _, _, name, value in out._changes]).decode("latin-1") or None,
+            [types.Failure(index, _valid(reason)) for index, reason in out._failures] or None,
         )
 
     def assign(self, batch: types.Batch, buckets: int) -> list[int]:

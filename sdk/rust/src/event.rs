@@ -14,7 +14,8 @@ pub struct Event<'a> {
 
 #[inline]
 pub(crate) fn events(batch: &Batch) -> impl Iterator<Item = Event<'_>> {
-    let (mut start, mut entries, mut text) = (0, &batch.changes.entries[..], &batch.changes.text[..]);
+    let mut start = 0;
+    let (mut entries, mut text) = batch.changes.as_ref().map_or((&[][..], &[][..]), |it| (&it.entries, &it.text));
     batch.bodies.ends.iter().zip(0..).map(move |(end, index)| {
         let body = &batch.bodies.data[std::mem::replace(&mut start, *end as usize + 1)..*end as usize];
         let (changes, later) = entries.split_at(entries.iter().take_while(|change| change.event == index).count());

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::event::{events, spell};
-use crate::glue::types::{Batch, Bodies, ChangeKind, Changes};
+use crate::glue::types::{Batch, Bodies, ChangeKind};
 use crate::{Event, Output, Result, glue};
 
 /// An event that owns its parts. A string or bytes convert into one.
@@ -33,7 +33,7 @@ impl Record {
             category: self.category.clone(),
             timestamp: self.timestamp,
             headers: self.headers.clone().into_iter().collect(),
-            changes: Changes { entries: Vec::new(), text: Vec::new() },
+            changes: None,
         }
     }
 }
