@@ -64,16 +64,26 @@ pub fn tune() {
     }
 }
 
-/// Unmaps the binary's code, of which starting touched far more than running will. What is needed
-/// comes back from the page cache, and the kernel is free to evict the rest.
+/// Unmaps the code of the binary and its libraries, of which starting touched far more than running
+/// will. What is needed comes back from the page cache, and the kernel is free to evict the rest.
 pub fn release_unused_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
+    /// The largest size of a page.
+    const PAGE: usize = 64 << 10;
+    unsafe extern "C" fn release(object: *mut libc::dl_phdr_info, _: usize, _: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: the loader passes a valid description, with that many headers.
+        let (base, headers) = unsafe {
+            ((*object).dlpi_addr as usize, std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()))
+        };
+        for header in headers.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0) {
+            let start = base + header.p_vaddr as usize;
+            let (from, to) = (start.next_multiple_of(PAGE), (start + header.p_filesz as usize) / PAGE * PAGE);
+            // SAFETY: this is a read-only part of a mapped file, so it comes back the same.
+            unsafe { libc::madvise(from as *mut _, to.saturating_sub(from), libc::MADV_DONTNEED) };
+        }
+        0
     }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // SAFETY: the linker puts only read-only parts of the file between these, so they come back the same.
-    unsafe { libc::madvise(start.cast_mut().cast(), (end.addr() - start.addr()) & !0xffff, libc::MADV_DONTNEED) };
+    // SAFETY: the callback has the right signature, and does not use the pointer.
+    unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
 }
 
 /// Gives freed memory back to the system, after much of it was freed.

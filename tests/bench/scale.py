@@ -105,7 +105,7 @@ def idle(run: Run) -> Iterator[str]:
     share, own = (agent.cpu() - before) / seconds, agent.mebibytes("RssAnon")
     yield (
         "1,000 files and a plugin: "
-        f"{share:.3%} of a core, {agent.mebibytes('VmRSS'):.0f} MiB resident, {own:.0f} MiB of it not the binary"
+        f"{share:.3%} of a core, {agent.mebibytes('VmRSS'):.1f} MiB resident, {own:.1f} MiB of it not the binary"
     )
 
 
