@@ -22,6 +22,7 @@ mod simulation;
 mod source;
 mod spool;
 mod store;
+mod succession;
 mod task;
 mod template;
 mod update;

@@ -1,6 +1,5 @@
 """What one source does to another when the configuration changes, above all across included files."""
 
-import os
 import time
 
 import pytest
@@ -126,7 +125,7 @@ def test_a_pending_record_follows_its_file_to_another_path(rig):
     keys = {"multiline": {"start": "^a"}}
     agent = rig.agent(tail(**keys)).start()
     append(rig.input, "a1\na2\n")
-    agent.wait_for_count("read", 1)
+    wait_for(lambda: agent.status()["events"]["read"])
     agent.reload(source=[tail("../link.log", **keys)])
     agent.expect(b"a1\na2\n")
 
@@ -142,21 +141,28 @@ def test_excluding_a_file_does_not_repeat_its_rotations(rig, others):
     assert agent.stored() == numbered(0, 20)
 
 
-@pytest.mark.parametrize("before", [tail(), tail("../in.log*", exclude="*.[12]")], ids=["glob", "exclude"])
-def test_a_wider_glob_reads_only_the_rotations_from_before_the_first_start(rig, before):
-    agent = rig.agent(before)
-    append(rig.input, "live\n")
-    agent.once()
-    meanwhile = time.time()
-    time.sleep(0.05)
-    append(rig.input, "later\n")
-    agent.once()
-    # The first stands for a generation that was read, and forgotten a day later.
-    for name, text, written in [("in.log.1", "forgotten\n", meanwhile), ("in.log.2", "history\n", meanwhile - 1000)]:
-        append(rig.dir / name, text)
-        os.utime(rig.dir / name, (written, written))
+def test_a_wider_glob_reads_the_rotations_that_were_not_read(rig):
+    agent = rig.agent()
+    append(rig.dir / "in.log.2", "history\n")
+    for text in ("first\n", "second\n"):
+        if rig.input.exists():
+            rig.input.rename(rig.dir / "in.log.1")
+        append(rig.input, text)
+        agent.once()
     agent.configure(source=[tail("../in.log*")]).once()
-    assert agent.stored() == b"live\nlater\nhistory\n"
+    assert agent.stored() == b"first\nsecond\nhistory\n"
+
+
+def test_a_source_that_was_away_reads_what_came_and_rotated_meanwhile(rig):
+    both = [tail("../*.log", category=name) for name in "ab"]
+    agent = rig.agent(both, BY_CATEGORY)
+    agent.once()
+    append(rig.dir / "in.log.1", "rotated\n")
+    append(rig.input, "live\n")
+    time.sleep(0.05)
+    for sources in (both[:1], both):
+        agent.configure(source=sources).once()
+    assert stored(agent) == dict.fromkeys("ab", "rotated\nlive\n")
 
 
 def test_a_file_that_came_and_rotated_during_a_stop_is_read_by_a_renamed_source(rig):

@@ -397,11 +397,13 @@ def drop(directory, name, data, age=10):
 
 
 def test_two_spooldir_sources_share_a_directory(rig):
-    sources = [{"type": "spooldir", "dir": "../inbox", "when_done": "keep", "include": name} for name in "ab"]
+    sources = [{"type": "spooldir", "dir": "../inbox", "when_done": "keep", "include": f"{name}*"} for name in "ab"]
     agent = rig.agent(sources)
     for name in "ab":
         drop(rig.dir / "inbox", name, f"{name}\n".encode(), age=100)
-    for _ in range(3):
+    for turn in range(5):
+        if turn == 1:
+            (rig.dir / "inbox/a").rename(rig.dir / "inbox/a2")
         agent.once()
     assert sorted(agent.stored().split()) == [b"a", b"b"]
 

@@ -113,7 +113,8 @@ impl Config {
         );
         self.check_source_names(&[])?;
         check_names(self.stores.iter().map(|store| (store.name.as_deref(), &store.origin)))?;
-        store::check_overlaps(&self.stores)
+        store::check_overlaps(&self.stores)?;
+        store::check_distinct(&self.stores)
     }
 
     /// Names that tell the sources apart. Positions belong to them, so none depends on its neighbours.

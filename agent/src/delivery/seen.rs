@@ -18,7 +18,7 @@ const KEPT_FOR: Nanos = 30 * 86_400 * SECOND;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark {
     pub epoch: u64,
-    /// Differs for each branch of a `multi` or `bucket`, which may rightly meet again.
+    /// Differs for the branches of a `multi` or `bucket` that may rightly meet again.
     pub stream: u64,
     pub seq: u64,
     /// The frame's, so that different events under one id are never taken for a repeat.

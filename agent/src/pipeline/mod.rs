@@ -148,7 +148,7 @@ impl Pipeline {
             .for_each(|(problem, cause)| problem.raise(format_args!("skipped {cause}")));
         self.certificate_expires = config.tls.identity().ok().map(|identity| identity.expires);
         (self.config, self.routes) = (config, routes);
-        self.router.lock().adopt(&self.routes)?;
+        self.router.lock().adopt(&self.routes, &store::places(&self.config.stores))?;
 
         let running = self.sources.iter().map(|(name, source)| (name.clone(), source.globs.clone()));
         let starting = sources.iter().map(|(name, source)| (name.clone(), source.prepared.globs.clone()));

@@ -11,7 +11,7 @@ use super::{Blueprint, DataDir, DeadLetters, Pipeline};
 use crate::config::Config;
 use crate::route::{Backlog, Router, Routes};
 use crate::source::Intake;
-use crate::store::Buffers;
+use crate::store::{self, Buffers};
 
 pub struct SpoolView {
     pub summary: Summary,
@@ -50,7 +50,7 @@ impl SpoolView {
                 config.context("a replay needs the running agent, or --config")?,
                 &crate::pipeline::plugin_cache(&data.path),
             )?;
-            router.adopt(&blueprint.routes)?;
+            router.adopt(&blueprint.routes, &store::places(&blueprint.config.stores))?;
             for (name, source) in blueprint.sources {
                 intakes
                     .insert(name.clone(), Intake::new(&name, source.processor, data.spool.clone(), data.dead.clone()));

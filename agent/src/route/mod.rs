@@ -23,6 +23,7 @@ use crate::spool::{Observer, Position, Spool, Stored};
 use crate::task::Crew;
 use bookmark::Bookmark;
 use lane::Lane;
+pub use plan::Places;
 use plan::{Leg, Plan};
 pub use table::{Categories, Routes};
 
@@ -121,8 +122,8 @@ impl Router {
     }
 
     /// Routes what is committed from now on by `routes`. No lane may be running.
-    pub fn adopt(&mut self, routes: &Routes) -> Result<()> {
-        let plan = self.plan.changed_to(routes, self.spool.head(), |leg| self.position(leg));
+    pub fn adopt(&mut self, routes: &Routes, places: &Places) -> Result<()> {
+        let plan = self.plan.changed_to(routes, places, self.spool.head(), |leg| self.position(leg));
         if plan == self.plan && !self.in_doubt {
             return Ok(());
         }

@@ -4,11 +4,14 @@
 //! store's open leg ends and a new one begins. The backlog of a store that is gone passes to the
 //! stores that take its categories now, except those that were sent it anyway.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Routes;
 use crate::spool::Position;
+use crate::succession;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Leg {
@@ -53,9 +56,13 @@ impl Leg {
     }
 }
 
+/// Where each store writes, by its name.
+pub type Places = BTreeMap<String, String>;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     routes: Routes,
+    places: Places,
     /// Counts the changes, so that no two legs get one id.
     generation: u64,
     /// Oldest first.
@@ -70,12 +77,18 @@ impl Plan {
         }
     }
 
-    pub fn changed_to(&self, routes: &Routes, head: Position, reached: impl Fn(&Leg) -> Position) -> Plan {
+    pub fn changed_to(
+        &self,
+        routes: &Routes,
+        places: &Places,
+        head: Position,
+        reached: impl Fn(&Leg) -> Position,
+    ) -> Plan {
         let unchanged = *routes == self.routes && !self.legs.is_empty();
         let generation = self.generation + u64::from(!unchanged);
-        let now_named = |store: &String| {
-            if routes.0.contains_key(store) { Some(store.clone()) } else { self.renamed(store, routes) }
-        };
+        let renamed = self.renamed(routes, places);
+        let now_named =
+            |store: &String| routes.0.contains_key(store).then_some(store).or(renamed.get(store).copied()).cloned();
         let (mut legs, mut orphans) = (Vec::new(), Vec::new());
         for leg in &self.legs {
             let until = if unchanged { leg.until } else { leg.until.or(Some(head)) };
@@ -116,19 +129,20 @@ impl Plan {
                 siblings: routes.0.keys().map(|name| (name.clone(), name.clone())).collect(),
             }));
         }
-        Plan { routes: routes.clone(), generation, legs }
+        Plan { routes: routes.clone(), places: places.clone(), generation, legs }
     }
 
-    /// The one new store that has just the categories of the one that is gone, as when an address
-    /// is corrected. It carries on the same stream, so a collector still knows its repeats.
-    fn renamed(&self, gone: &str, routes: &Routes) -> Option<String> {
-        let categories = self.routes.0.get(gone)?;
-        let only_in = |these: &Routes, not: &Routes| -> Vec<String> {
-            let alike = these.0.iter().filter(|(name, list)| *list == categories && !not.0.contains_key(*name));
-            alike.map(|(name, _)| name.clone()).collect()
+    /// The new name of each store that writes where it did, or else has the categories that it had, as
+    /// when an address is corrected. It carries on the same stream, so a collector still knows its repeats.
+    fn renamed<'a>(&'a self, routes: &'a Routes, places: &'a Places) -> BTreeMap<&'a String, &'a String> {
+        let only_in = |these: &'a Routes, places: &'a Places, not: &Routes| {
+            let stores = these.0.iter().filter(|(name, _)| !not.0.contains_key(*name));
+            Vec::from_iter(stores.map(|(name, categories)| (name, places.get(name), categories)))
         };
-        let mut added = only_in(routes, &self.routes);
-        (added.len() == 1 && only_in(&self.routes, routes).len() == 1).then(|| added.remove(0))
+        let (gone, new) = (only_in(&self.routes, &self.places, routes), only_in(routes, places, &self.routes));
+        let pairs =
+            succession::pairs(gone, new, &[&|a, b| (a.1, a.2) == (b.1, b.2), &|a, b| a.1 == b.1, &|a, b| a.2 == b.2]);
+        pairs.into_iter().map(|(gone, new)| (gone.0, new.0)).collect()
     }
 }
 
@@ -158,9 +172,15 @@ mod tests {
 
     const HEAD: Position = Position { seq: 10, events: 10 };
 
+    /// A store's place is its name up to a space.
+    fn changed(plan: &Plan, stores: &[(&str, &[&str])], head: Position, reached: fn(&Leg) -> Position) -> Plan {
+        let places = stores.iter().map(|(name, _)| (name.to_string(), name.split(' ').take(1).collect()));
+        plan.changed_to(&routes(stores), &places.collect(), head, reached)
+    }
+
     fn change(old: &[(&str, &[&str])], new: &[(&str, &[&str])]) -> (Plan, Plan) {
-        let first = Plan::default().changed_to(&routes(old), Position::default(), |leg| leg.from);
-        let second = first.changed_to(&routes(new), HEAD, |leg| leg.from);
+        let first = changed(&Plan::default(), old, Position::default(), |leg| leg.from);
+        let second = changed(&first, new, HEAD, |leg| leg.from);
         (first, second)
     }
 
@@ -194,7 +214,7 @@ mod tests {
     fn a_store_that_was_away_does_not_count_as_served() {
         let (_, mut plan) = change(&[("a", &[]), ("b", &[])], &[("a", &[])]);
         for stores in [&[("a", &[][..]), ("b", &[])][..], &[("b", &[])]] {
-            plan = plan.changed_to(&routes(stores), HEAD, |leg| leg.from);
+            plan = changed(&plan, stores, HEAD, |leg| leg.from);
         }
         assert!(backlog_goes_to(&plan, "web").contains(&"b"));
     }
@@ -207,9 +227,16 @@ mod tests {
     }
 
     #[test]
+    fn stores_that_are_named_at_once_keep_their_own_backlogs() {
+        let (first, second) = change(&[("a", &[]), ("b", &[]), ("c", &[])], &[("a named", &[]), ("b named", &[])]);
+        let owners = second.legs.iter().filter(|leg| leg.until.is_some() && leg.takes(b"web"));
+        assert!(owners.map(|leg| leg.id).eq(first.legs[..2].iter().map(|leg| leg.id)));
+    }
+
+    #[test]
     fn finished_legs_go_and_the_same_routes_change_nothing() {
         let (first, second) = change(&[("a", &[])], &[("a", &[])]);
         assert_eq!(first, second);
-        assert_eq!(first.changed_to(&routes(&[("b", &["x"])]), HEAD, |_| HEAD).legs.len(), 2);
+        assert_eq!(changed(&first, &[("b", &["x"])], HEAD, |_| HEAD).legs.len(), 2);
     }
 }

@@ -53,8 +53,8 @@ enum Place {
 #[derive(Serialize, Deserialize)]
 struct Saved {
     dir: Option<OsString>,
-    /// Its units and matches.
-    selection: Vec<String>,
+    units: Vec<String>,
+    matches: Vec<String>,
     category: Bytes,
     place: Place,
     /// When it was saved.
@@ -63,26 +63,29 @@ struct Saved {
 
 impl Saved {
     fn new(settings: &Settings, category: Bytes) -> Saved {
-        let units = settings.units.iter().map(|unit| unit.trim_end_matches(".service").to_owned());
         Saved {
             dir: settings.dir.clone().map(Into::into),
-            selection: units.chain(settings.matches.iter().filter(|term| *term != "+").cloned()).collect(),
+            units: settings.units.iter().map(|unit| unit.trim_end_matches(".service").to_owned()).collect(),
+            matches: settings.matches.to_vec(),
             category,
             place: Place::Since(if settings.start_at == StartAt::End { now() / 1000 } else { 1 }),
             time: now(),
         }
     }
 
+    /// Of one with `matches` it is not known which units it reads, so its category has to tell.
     fn overlaps(&self, other: &Saved) -> bool {
-        let takes_some_of = |one: &Saved, other: &Saved| {
-            one.selection.is_empty()
-                || other.selection.iter().any(|term| wildcard::admits(&one.selection, term.as_bytes()))
+        let takes_some_of = |one: &Saved, other: &Saved| match (one.units.is_empty(), one.matches.is_empty()) {
+            (true, true) => true,
+            (true, false) => one.category == other.category || one.matches == other.matches,
+            (false, _) => other.units.iter().any(|unit| wildcard::admits(&one.units, unit.as_bytes())),
         };
         self.dir == other.dir && (takes_some_of(self, other) || takes_some_of(other, self))
     }
 
     fn likeness(&self, other: &Saved) -> u8 {
-        u8::from(self.selection == other.selection) + u8::from(self.category == other.category)
+        u8::from((&self.units, &self.matches) == (&other.units, &other.matches))
+            + u8::from(self.category == other.category)
     }
 }
 

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -115,6 +116,15 @@ struct Listed {
     stamp: Stamp,
 }
 
+#[derive(Default)]
+struct Listing {
+    files: Vec<Listed>,
+    dirs: foldhash::HashSet<PathBuf>,
+    /// The inode numbers of what the patterns leave out, which may be for another source.
+    left_out: foldhash::HashSet<u64>,
+    troubles: Vec<(PathBuf, String)>,
+}
+
 struct Reader {
     settings: Settings,
     suffix: String,
@@ -130,11 +140,12 @@ impl Reader {
     async fn run(mut self) {
         let mut watch = Watch::new(&self.subject);
         loop {
-            let (mut files, mut dirs, mut troubles) = (Vec::new(), foldhash::HashSet::default(), Vec::new());
-            self.list(&self.settings.dir, &mut files, &mut dirs, &mut troubles);
+            let mut listing = Listing::default();
+            self.list(&self.settings.dir, &mut listing);
+            let Listing { mut files, dirs, left_out, mut troubles } = listing;
             files.sort_by(|a, b| (a.stamp.modified, &a.path).cmp(&(b.stamp.modified, &b.path)));
             if troubles.is_empty() {
-                self.forget_absent(&files);
+                self.forget_absent(&files, &left_out);
             }
             let mut unsettled = false;
             for group in files.chunks(FILES_AT_ONCE) {
@@ -161,30 +172,24 @@ impl Reader {
         }
     }
 
-    fn list(
-        &self,
-        dir: &Path,
-        files: &mut Vec<Listed>,
-        dirs: &mut foldhash::HashSet<PathBuf>,
-        troubles: &mut Vec<(PathBuf, String)>,
-    ) {
+    fn list(&self, dir: &Path, listing: &mut Listing) {
         let entries = match dir.read_dir() {
             Ok(entries) => entries.flatten(),
-            Err(error) => return troubles.push((dir.to_owned(), unreadable(dir, &error))),
+            Err(error) => return listing.troubles.push((dir.to_owned(), unreadable(dir, &error))),
         };
-        dirs.insert(dir.to_owned());
+        listing.dirs.insert(dir.to_owned());
         for entry in entries {
             let (name, path) = (entry.file_name().into_encoded_bytes(), entry.path());
-            let excluded = self.settings.exclude.iter().any(|pattern| wildcard::matches(pattern.as_bytes(), &name));
-            if name.starts_with(b".") || name.ends_with(self.suffix.as_bytes()) || excluded {
+            if name.starts_with(b".") || name.ends_with(self.suffix.as_bytes()) {
                 continue;
             }
-            if self.settings.recursive && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                self.list(&path, files, dirs, troubles);
-            } else if let Some(found) =
-                path.metadata().ok().filter(|found| found.is_file() && wildcard::admits(&self.settings.include, &name))
-            {
-                files.push(Listed { path, inode: (&found).into(), stamp: (&found).into() });
+            let excluded = self.settings.exclude.iter().any(|pattern| wildcard::matches(pattern.as_bytes(), &name));
+            if !excluded && self.settings.recursive && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.list(&path, listing);
+            } else if excluded || !wildcard::admits(&self.settings.include, &name) {
+                listing.left_out.insert(entry.ino());
+            } else if let Some(found) = path.metadata().ok().filter(|found| found.is_file()) {
+                listing.files.push(Listed { path, inode: (&found).into(), stamp: (&found).into() });
             }
         }
     }
@@ -193,7 +198,7 @@ impl Reader {
         format!("{}{:x}", self.prefix, file.id)
     }
 
-    fn forget_absent(&mut self, files: &[Listed]) {
+    fn forget_absent(&mut self, files: &[Listed], left_out: &foldhash::HashSet<u64>) {
         let present = HashMap::<_, _>::from_iter(files.iter().map(|file| (file.path.as_os_str(), file)));
         let inodes = foldhash::HashSet::from_iter(files.iter().map(|file| file.inode));
         let mut cursors = Vec::new();
@@ -201,10 +206,8 @@ impl Reader {
             // A remount changes inodes, and keeps names and times.
             match present.get(file.path.as_os_str()).filter(|listed| listed.stamp.modified == file.modified) {
                 Some(listed) => drop(self.known.insert(listed.inode, Progress { inode: listed.inode, ..file })),
-                // It may be for another source, or for `include` as it was and may be again.
-                None if Path::new(&file.path).metadata().is_ok_and(|found| {
-                    Stamp::from(&found).modified == file.modified || Inode::from(&found) == file.inode
-                }) => {}
+                None if left_out.contains(&file.inode.number)
+                    || Path::new(&file.path).metadata().is_ok_and(|found| Inode::from(&found) == file.inode) => {}
                 None => cursors.push(Cursor::forget(self.key(&file))),
             }
         }

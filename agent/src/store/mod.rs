@@ -30,9 +30,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::delivery::Store;
 use crate::event::Codec;
+use crate::route::Places;
 use crate::settings::{List, Origin};
 use crate::spool::Spool;
 use crate::task::Crew;
+use crate::wire::outside::shown_url;
 use crate::wire::tls;
 pub use buffer::Buffers;
 pub use remote::inherit;
@@ -130,18 +132,33 @@ pub type Prepared = Box<dyn FnOnce(&mut Yard) -> Result<Arc<dyn Store>> + Send>;
 
 impl Settings {
     pub fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.describe(Settings::name))
+    }
+
+    /// Where it writes, whatever it and the stores below it are named.
+    pub fn place(&self) -> String {
+        self.describe(Settings::place)
+    }
+
+    fn describe(&self, child: fn(&Settings) -> String) -> String {
         let joined = |kind: &str| {
-            let mut names = Vec::from_iter(self.children().iter().map(Settings::name));
+            let mut names = Vec::from_iter(self.children().iter().map(child));
             names.sort();
             format!("{kind}({})", names.join(", "))
         };
-        self.name.clone().unwrap_or_else(|| match &self.kind {
+        match &self.kind {
             Kind::File(file) => format!("file:{}", file.path.text()),
             Kind::Network(network) => network.address.to_string(),
             Kind::Hdfs(hdfs) => hdfs.path.text().into(),
-            Kind::S3(s3) => s3.path.text().into(),
-            Kind::Kafka(kafka) => format!("kafka:{}", kafka.topic.text()),
-            Kind::Otlp(otlp) => crate::wire::outside::shown_url(&otlp.url),
+            Kind::S3(s3) => match &s3.endpoint {
+                Some(endpoint) => format!("{} at {}", s3.path.text(), shown_url(endpoint)),
+                None => s3.path.text().into(),
+            },
+            Kind::Kafka(kafka) => {
+                let broker = kafka.brokers.iter().map(ToString::to_string).min().unwrap_or_default();
+                format!("kafka:{} at {broker}", kafka.topic.text())
+            }
+            Kind::Otlp(otlp) => shown_url(&otlp.url),
             Kind::Failover(_) => joined("failover"),
             Kind::RoundRobin(_) => joined("round_robin"),
             Kind::Multi(_) => joined("multi"),
@@ -150,7 +167,7 @@ impl Settings {
             Kind::Stdout(_) => "stdout".into(),
             Kind::Logger(_) => "logger".into(),
             Kind::Null(_) => "null".into(),
-        })
+        }
     }
 
     fn children(&self) -> &[Settings] {
@@ -166,6 +183,10 @@ impl Settings {
     /// This store and all below it.
     fn family(&self) -> Vec<&Settings> {
         std::iter::once(self).chain(self.children().iter().flat_map(Settings::family)).collect()
+    }
+
+    fn leaves(&self) -> impl Iterator<Item = &Settings> {
+        self.family().into_iter().filter(|store| store.children().is_empty())
     }
 
     /// Whether one running store cannot serve all buckets.
@@ -242,6 +263,36 @@ pub fn distinct_names(stores: &[Settings]) -> Vec<String> {
     let detail =
         |store: &Settings| (store.name.is_none() && !store.categories.is_empty()).then(|| store.categories.join(" "));
     crate::settings::distinct_names(stores.iter().map(|store| (store.name(), detail(store))).collect())
+}
+
+pub fn places(stores: &[Settings]) -> Places {
+    distinct_names(stores).into_iter().zip(stores.iter().map(Settings::place)).collect()
+}
+
+/// Refuses two different stores that only their order would tell apart, since each has a backlog of its own.
+pub fn check_distinct(stores: &[Settings]) -> Result<()> {
+    let mut seen = HashMap::new();
+    for store in stores {
+        // Headers can choose a tenant, and Hadoop's files a cluster.
+        let own = Vec::from_iter(store.leaves().map(|leaf| match &leaf.kind {
+            Kind::Otlp(_) | Kind::Hdfs(_) => format!("{:?}", leaf.kind),
+            _ => leaf.place(),
+        }));
+        let (leaves, first) =
+            seen.entry((store.name(), store.categories.to_vec())).or_insert((own.clone(), &store.origin));
+        ensure!(
+            *leaves == own,
+            "{}: the store at {first} is called {} too; give each a `name` of its own",
+            store.origin,
+            store.name()
+        );
+        if matches!(store.kind, Kind::Multi(_)) {
+            check_distinct(store.children())?;
+        } else {
+            store.children().chunks(1).try_for_each(check_distinct)?;
+        }
+    }
+    Ok(())
 }
 
 /// Refuses two stores that would write the same files in different ways.

@@ -32,8 +32,9 @@ pub enum Success {
 }
 
 struct Child {
-    /// Unique among its siblings, and the same however they are ordered.
-    name: String,
+    /// Set if a sibling writes to the same place, which must not take the copy for a repeat. The others
+    /// keep the parcel's stream, so that they know their repeats after any change to the `multi`.
+    branch: Option<String>,
     categories: Categories,
     store: Arc<dyn Store>,
 }
@@ -55,18 +56,23 @@ struct Multi {
 impl Settings {
     pub fn prepare(&self, codec: Codec, site: &Site) -> anyhow::Result<Prepared> {
         anyhow::ensure!(!self.stores.is_empty(), "`stores` is empty; list at least one");
-        let (names, success) = (super::distinct_names(&self.stores), self.success);
+        let places = |store: &super::Settings| Vec::from_iter(store.leaves().map(super::Settings::place));
+        let (places, success) = (Vec::from_iter(self.stores.iter().map(places)), self.success);
+        let shares =
+            |own: &Vec<String>| places.iter().filter(|other| own.iter().any(|it| other.contains(it))).count() > 1;
+        let branches =
+            super::distinct_names(&self.stores).into_iter().zip(&places).map(|(name, own)| shares(own).then_some(name));
         let below = Site { copied: true, ..site.clone() };
         let prepared = self.stores.iter().map(|store| store.prepare(&below)).collect::<anyhow::Result<_>>()?;
         let categories = self.stores.iter().map(|store| store.categories.to_vec());
-        let labels = Vec::from_iter(names.into_iter().zip(categories));
+        let labels = Vec::from_iter(branches.zip(categories));
         Ok(Box::new(move |yard| {
             let stores = super::start_children(prepared, yard)?;
             let needed = if success == Success::All { stores.len() } else { 1 };
             let healths = stores.iter().map(|store| store.health()).collect();
             let health = compose::combined_health(healths, &yard.crew, move |up| up >= needed);
             let children =
-                labels.into_iter().zip(stores).map(|((name, categories), store)| Child { name, categories, store });
+                labels.into_iter().zip(stores).map(|((branch, categories), store)| Child { branch, categories, store });
             Ok(Arc::new(Multi {
                 children: children.collect(),
                 success,
@@ -90,9 +96,10 @@ impl Multi {
             (up.len()..children.len()).for_each(|_| give_up(parcel.frame.events()));
             children = up;
         }
-        let children = children.into_iter();
-        let copies =
-            children.map(|child| (child, child.store.send(parcel.branch(child.name.as_bytes(), parcel.frame.clone()))));
+        let copies = children.into_iter().map(|child| {
+            let branch = child.branch.as_ref().map(|name| parcel.branch(name.as_bytes(), parcel.frame.clone()));
+            (child, child.store.send(branch.unwrap_or_else(|| parcel.clone())))
+        });
         match self.success {
             Success::All => compose::all(copies.map(|(_, receipt)| receipt).collect()),
             Success::Any => {

@@ -155,8 +155,8 @@ impl Member {
         }
     }
 
-    /// Returns whether they are synced. It stays in the group however long that takes, or another
-    /// member would read them too.
+    /// Returns whether they are synced. It keeps its place in the group meanwhile, or another member
+    /// would read them too.
     async fn spool(&mut self, batches: Vec<Batch>) -> bool {
         let mut synced = std::pin::pin!(async { self.funnel.send_for_reply(batches).await.await });
         loop {

@@ -24,7 +24,7 @@ pub enum Claim {
     Recall,
     /// The same, and then it can go, since no source follows the old name.
     Spare,
-    /// The same, but it goes anyway.
+    /// The same, but its file is gone, so it goes once no source is new.
     Forget,
 }
 

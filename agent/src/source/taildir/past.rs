@@ -1,11 +1,12 @@
 //! What earlier configurations knew, so that a change of the globs neither repeats nor skips.
 //! Only the first scan needs it.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::path::Path;
 
 use bytes::Bytes;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::glob::{Globs, Patterns};
@@ -18,24 +19,32 @@ use crate::event::{Nanos, SECOND, now};
 use crate::source::Roster;
 use crate::spool::{Cursor, Spool};
 
-const PREFIX: &str = "tail-span/";
-/// How long globs are remembered after their last use.
+const PREFIX: &str = "tail-started/";
+/// How long a source is remembered after it is gone.
 const REMEMBERED: Nanos = 30 * 86_400 * SECOND;
 
-/// When some globs were first scanned, and when a scan of them last found anything new.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Span {
+/// A source's globs, and when a scan of them last found anything new.
+#[derive(Serialize, Deserialize)]
+struct Watch {
     patterns: Patterns,
-    first: Nanos,
-    last: Nanos,
+    until: Nanos,
+    /// The source has been out of the configuration since.
+    is_away: bool,
+    #[serde(skip)]
+    globs: OnceCell<Option<Globs>>,
 }
 
-impl Span {
-    pub fn extend_to(&mut self, time: Nanos) -> Cursor {
-        (self.first, self.last) = (self.first.min(time), time);
-        let name = postcard::to_stdvec(&self.patterns).expect("plain data serializes");
-        Cursor::set(format!("{PREFIX}{:x}", xxhash_rust::xxh3::xxh3_64(&name)), self)
+impl Watch {
+    fn covers(&self, path: &Path) -> bool {
+        let Patterns { paths, exclude, base } = &self.patterns;
+        let globs = self.globs.get_or_init(|| Globs::new(paths, exclude, Path::new(base)).ok());
+        globs.as_ref().is_some_and(|globs| globs.covers(path))
     }
+}
+
+pub fn watched(source: &str, globs: &Globs, until: Nanos) -> Cursor {
+    let watch = Watch { patterns: globs.patterns.clone(), until, is_away: false, globs: OnceCell::new() };
+    Cursor::set(format!("{PREFIX}{source}"), &watch)
 }
 
 /// A stream that its source follows no longer, and whose name these globs do not cover.
@@ -48,43 +57,51 @@ pub struct Former {
 
 #[derive(Default)]
 pub struct Past {
-    spans: Vec<(Globs, Span)>,
+    own: Option<Watch>,
+    others: Vec<Watch>,
+    /// This source is new or back, or has other globs than before.
+    pub is_changed: bool,
+    /// So is some source, which may yet want any position.
+    pub any_changed: bool,
     pub formers: Vec<Former>,
 }
 
 impl Past {
-    /// Returns the spans to forget.
-    pub fn recall_spans(&mut self, spool: &Spool, sources: &Roster) -> Vec<Cursor> {
-        let mut obsolete = Vec::new();
-        for (key, span) in spool.cursors::<Span>(PREFIX.as_bytes()) {
-            let in_use = sources.has_gaps || sources.globs.values().flatten().any(|it| it.patterns == span.patterns);
-            obsolete.extend((!in_use && now() - span.last > REMEMBERED).then(|| Cursor::forget(key)));
-            let Patterns { paths, exclude, base } = &span.patterns;
-            self.spans.extend(Globs::new(paths, exclude, Path::new(base)).ok().map(|globs| (globs, span)));
+    /// Also returns what to commit about the sources that are gone.
+    pub fn recall(source: &str, spool: &Spool, sources: &Roster) -> (Past, Vec<Cursor>) {
+        let mut watches = HashMap::from_iter(spool.cursors::<Watch>(PREFIX.as_bytes()));
+        let key = |name: &str| Bytes::from(format!("{PREFIX}{name}"));
+        let changed = Vec::from_iter(sources.globs.iter().filter_map(|(name, globs)| {
+            let before = watches.get(&key(name)).filter(|watch| !watch.is_away).map(|watch| &watch.patterns);
+            (before != Some(&globs.as_ref()?.patterns)).then_some(name.as_str())
+        }));
+        let is_gone = |key: &Bytes| !sources.globs.keys().any(|name| key[PREFIX.len()..] == *name.as_bytes());
+        let mut updates = Vec::new();
+        for (key, watch) in watches.iter_mut().filter(|(key, _)| is_gone(key)) {
+            if now() - watch.until > REMEMBERED && watch.is_away && !sources.has_gaps {
+                updates.push(Cursor::forget(key.clone()));
+            } else if !std::mem::replace(&mut watch.is_away, true) {
+                updates.push(Cursor::set(key.clone(), watch));
+            }
         }
-        obsolete
+        let past = Past {
+            own: watches.remove(&key(source)),
+            others: watches.into_values().collect(),
+            is_changed: changed.contains(&source),
+            any_changed: !changed.is_empty(),
+            formers: Vec::new(),
+        };
+        (past, updates)
     }
 
-    pub fn span_of(&self, globs: &Globs) -> Span {
-        let known = self.spans.iter().map(|(_, span)| span).find(|span| span.patterns == globs.patterns);
-        known.cloned().unwrap_or(Span { patterns: globs.patterns.clone(), first: Nanos::MAX, last: 0 })
-    }
-
-    fn covering(&self, path: &Path) -> impl Iterator<Item = &Span> {
-        self.spans.iter().filter(move |(globs, _)| globs.covers(path)).map(|(_, span)| span)
+    pub fn is_first_start(&self) -> bool {
+        self.own.is_none()
     }
 
     /// Whatever had this name after that is news. Under a name that is new, rotated files are history.
     pub fn watched_until(&self, path: &Path) -> Option<Nanos> {
-        self.covering(path).map(|span| span.last).max()
-    }
-
-    /// Whether a rotated file that no glob matched before was read as the stream's live file.
-    pub fn has_read(&self, stream: &Stream, rotated: &Found) -> bool {
-        let modified = rotated.stamp.modified;
-        stream.trails.iter().any(|trail| modified < trail.progress.live_until)
-            && self.covering(&stream.name).any(|span| span.first <= modified)
-            && self.watched_until(&rotated.name).is_none_or(|time| time < modified)
+        let others = || self.others.iter().filter(|watch| watch.covers(path)).map(|watch| watch.until).max();
+        self.own.as_ref().filter(|own| own.covers(path)).map(|own| own.until).or_else(others)
     }
 }
 
@@ -102,7 +119,7 @@ impl Tailer {
         });
         let mut followed = HashSet::from_iter(self.trails().map(|trail| trail.progress.inode));
         let by_location = survey.listing.matched.iter().rev().map(|found| (&found.location, found));
-        let by_location = foldhash::HashMap::from_iter(by_location);
+        let by_location = HashMap::from_iter(by_location);
         for Former { mut stream, spare, .. } in formers {
             let is_rotation = |found: &Found| {
                 rotation::bases(file_name(&found.name)).iter().any(|base| base.name == file_name(&stream.name))

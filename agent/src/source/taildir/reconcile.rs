@@ -181,23 +181,15 @@ impl Tailer {
             if (young || found.is_packed()) && is_being_copied(&found, &mut content, stream, survey)? {
                 verdict.undecided |= young;
             } else if survey.claimed.insert(found.inode) {
-                verdict.newcomers.push(self.begin(stream, Some(found.inode) != live, found, content, survey)?);
+                verdict.newcomers.push(self.begin(Some(found.inode) != live, found, content, survey)?);
             }
         }
         Ok(verdict)
     }
 
-    fn begin(
-        &self,
-        stream: &Stream,
-        retired: bool,
-        found: Found,
-        mut content: Content,
-        survey: &Survey,
-    ) -> io::Result<Trail> {
+    fn begin(&self, retired: bool, found: Found, mut content: Content, survey: &Survey) -> io::Result<Trail> {
         let age = survey.began.saturating_sub(found.stamp.modified);
         let skip = (self.first_start && self.rules.start_at == StartAt::End)
-            || (retired && self.past.has_read(stream, &found))
             || self.rules.ignore_older.is_some_and(|limit| age > limit.nanos());
         let (mut offset, mut held) = (0, Held::default());
         if skip && !content.is_packed() && found.stamp.size > 0 {

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use tokio::time::{sleep, sleep_until};
 
 use super::listing::{Listing, may_pass};
-use super::past::Span;
+use super::past::{self, Past};
 use super::tailer::{Harvest, Rules, Tailer};
 use super::trail::Trail;
 use super::{flume, report, stream};
@@ -24,7 +24,6 @@ const PACE: Duration = Duration::from_millis(80);
 const POLL: Duration = Duration::from_secs(1);
 
 struct Runner {
-    span: Span,
     tailer: Tailer,
     post: Post,
     subject: String,
@@ -41,19 +40,19 @@ struct Runner {
 
 pub fn start(rules: Rules, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
     let (name, spool) = (post.intake.name(), post.intake.spool());
-    let mut tailer = Tailer::new(name, rules, spool.cursor::<()>(started_key(name).as_bytes()).is_none());
-    let mut obsolete = tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now());
-    obsolete.extend(tailer.past.recall_spans(spool, &post.sources));
-    post.crew.clone().spawn_thread("taildir", run(tailer, obsolete, import, poll, post));
+    let (past, mut updates) = Past::recall(name, spool, &post.sources);
+    let mut tailer = Tailer::new(name, rules, past.is_first_start());
+    tailer.past = past;
+    updates.extend(tailer.restore(spool.cursors(stream::PREFIX.as_bytes()), &post.sources, Instant::now()));
+    post.crew.clone().spawn_thread("taildir", run(tailer, updates, import, poll, post));
 }
 
-async fn run(tailer: Tailer, obsolete: Vec<Cursor>, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
+async fn run(tailer: Tailer, updates: Vec<Cursor>, import: Option<PathBuf>, poll: Option<Duration>, post: Post) {
     post.sources.all_started.cancelled().await;
     let name = tailer.owner.clone();
-    post.intake.submit(Vec::new(), obsolete, false);
+    post.intake.submit(Vec::new(), updates, false);
     let (crew, once) = (post.crew.clone(), post.once.clone());
     let mut runner = Runner {
-        span: tailer.past.span_of(&tailer.rules.globs),
         tailer,
         post,
         subject: format!("source {name}"),
@@ -87,10 +86,6 @@ async fn run(tailer: Tailer, obsolete: Vec<Cursor>, import: Option<PathBuf>, pol
     crew.unless_stopping(work).await;
 }
 
-fn started_key(name: &str) -> String {
-    format!("tail-started/{name}")
-}
-
 impl Runner {
     fn harvest(&self) -> Harvest {
         let intake = &self.post.intake;
@@ -116,13 +111,12 @@ impl Runner {
 
     fn scan(&mut self) -> Listing {
         let (mut harvest, _busy) = (self.harvest(), crate::observe::busy("looking for files"));
-        let is_first = self.tailer.last_scan.is_none();
+        let is_changed = self.tailer.past.is_changed;
         let mut listing = self.tailer.scan(&mut harvest, Instant::now());
         if let Some(time) = self.tailer.last_scan.filter(|_| !self.tailer.needs_scan) {
             self.tailer.first_start = false;
-            harvest.cursors.extend(is_first.then(|| Cursor::set(started_key(&self.tailer.owner), &())));
-            if !harvest.cursors.is_empty() {
-                harvest.cursors.push(self.span.extend_to(time));
+            if is_changed || !harvest.cursors.is_empty() {
+                harvest.cursors.push(past::watched(&self.tailer.owner, &self.tailer.rules.globs, time));
             }
         }
         if let Some(path) =

@@ -104,18 +104,20 @@ impl Tailer {
         for ((key, Saved { owner, category, stream, part }), claim) in cursors.into_iter().zip(claims) {
             let id =
                 str::from_utf8(&key[stream::PREFIX.len()..]).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
-            obsolete.extend((claim == Claim::Forget).then(|| Cursor::forget(key.clone())));
+            obsolete.extend((claim == Claim::Forget && !self.past.any_changed).then(|| Cursor::forget(key.clone())));
             let Some(saved_id) = id.filter(|_| claim != Claim::Leave) else { continue };
             let id = if claim == Claim::Take { saved_id } else { fastrand::u64(..) };
             let (name, own) = (Arc::<Path>::from(Path::new(&stream)), claim == Claim::Take && owner == self.owner);
             let stream = if matches!(claim, Claim::Take | Claim::Copy) {
                 self.first_start = false;
                 self.streams.entry(name.clone()).or_insert_with(|| Stream::new(name))
-            } else {
+            } else if self.past.is_changed {
                 let new = || Former { stream: Stream::new(name), category, spare: Vec::new() };
                 let former = formers.entry((owner, stream)).or_insert_with(new);
-                former.spare.extend((claim == Claim::Spare).then_some(key));
+                former.spare.extend((claim != Claim::Recall).then_some(key));
                 &mut former.stream
+            } else {
+                continue;
             };
             match part {
                 Part::Joining(joining) => {
@@ -130,6 +132,7 @@ impl Tailer {
                     let mut trail = Trail::new(id, name, location, saved.progress, now);
                     trail.changed = !own;
                     trail.take_over(saved_id);
+                    stream.trails.reserve_exact(1);
                     stream.trails.push(trail);
                     stream.trails.sort_by_key(|trail| trail.progress.order);
                 }

@@ -46,7 +46,7 @@ pub struct Progress {
     pub retired: bool,
     /// It is a copy of a file that was truncated under a writer, whose line goes on there.
     pub cut_off: bool,
-    /// An archive that was left out from the start.
+    /// An archive that `start_at` or `ignore_older` left out.
     pub skipped: bool,
     /// A later generation of the stream was written after this.
     pub live_until: Nanos,

@@ -1,5 +1,6 @@
 //! `buffer`: a spool of its own in front of one store.
 
+mod bequest;
 mod registry;
 
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ use crate::delivery::{Health, Inlet, Parcel, Receipt, Store, receipt};
 use crate::settings::Size;
 use crate::spool::{Limits, Spool, WhenFull};
 pub use registry::Buffers;
-use registry::Record;
+use registry::{Identity, Record};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,7 +47,7 @@ impl Settings {
             .map(|dir| outer.origin.resolve(dir))
             .map(|dir| bucket.map_or(dir.clone(), |bucket| dir.join(bucket.to_string())));
         let limits = Limits { max_size: self.max_size.map_or(1 << 30, |size| size.0), when_full: self.when_full };
-        let record = Record { name: outer.name(), categories: outer.categories.to_vec(), bucket, copied: site.copied };
+        let record = Record { identity: Identity::of(outer, &site.categories), bucket, copied: site.copied };
         Ok(Box::new(move |yard| {
             let buffers = yard.buffers.clone();
             let (spool, inlet, router) = buffers.lock().claim(record.clone(), dir, limits, &yard.dead)?;

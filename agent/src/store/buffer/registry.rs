@@ -1,5 +1,4 @@
-//! Buffers outlive configurations. When one is removed with a backlog, that goes back through
-//! the routes; or, where that would repeat them into another store, to the dead letters.
+//! Buffers outlive configurations: which directory is whose, and which has lost its buffer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -10,15 +9,16 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::dead_letters::{self, Stage};
-use crate::delivery::{Inlet, Store, receipt};
-use crate::disk;
-use crate::event::{Codec, Frame};
+use super::bequest::{Heir, bequeath};
+use crate::delivery::{Inlet, Store};
+use crate::event::Codec;
+use crate::observe::Problem;
 use crate::observe::metrics::{self, Metric};
-use crate::route::{Backlog, Destination, Router, Routes};
-use crate::spool::{Cursor, Entry, Limits, Spool, WhenFull};
-use crate::store::mailbox::{self, Delivery, Mailbox};
+use crate::route::{Backlog, Destination, Places, Router, Routes};
+use crate::spool::{Limits, Spool, WhenFull};
+use crate::store::mailbox;
 use crate::store::{Kind, Settings, Yard};
+use crate::{disk, succession};
 
 const UNLIMITED: Limits = Limits { max_size: u64::MAX, when_full: WhenFull::Pause };
 /// The one route of a buffer's spool.
@@ -32,11 +32,27 @@ pub fn feed(router: &Mutex<Router>, store: Arc<dyn Store>, codec: Codec, yard: &
     router.lock().start(BTreeMap::from([(LEG.into(), destination)]), &yard.lanes, &yard.winding_down);
 }
 
+/// What tells one buffer of a configuration from the others.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Identity {
+    name: String,
+    place: String,
+    /// Those of the store at the top, and its own.
+    categories: [Vec<String>; 2],
+    is_named: bool,
+}
+
+impl Identity {
+    pub fn of(buffer: &Settings, top_categories: &[String]) -> Identity {
+        let categories = [top_categories.to_vec(), buffer.categories.to_vec()];
+        Identity { name: buffer.name(), place: buffer.place(), categories, is_named: buffer.name.is_some() }
+    }
+}
+
 /// What is remembered of a buffer after the configuration has forgotten it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    pub name: String,
-    pub categories: Vec<String>,
+    pub identity: Identity,
     pub bucket: Option<u32>,
     /// Some other store got the same events.
     pub copied: bool,
@@ -44,7 +60,12 @@ pub struct Record {
 
 impl Record {
     pub fn label(&self) -> String {
-        self.bucket.map_or(self.name.clone(), |bucket| format!("{} of bucket {bucket}", self.name))
+        let name = &self.identity.name;
+        self.bucket.map_or(name.clone(), |bucket| format!("{name} of bucket {bucket}"))
+    }
+
+    fn is_same_buffer(&self, other: &Record) -> bool {
+        (&self.identity, self.bucket) == (&other.identity, other.bucket)
     }
 
     /// Whether its events can go through the routes again, and be neither repeated nor sorted twice.
@@ -65,6 +86,8 @@ pub struct Buffers {
     home: PathBuf,
     records: BTreeMap<OsString, Record>,
     open: BTreeMap<OsString, Open>,
+    /// Of buffers that are gone.
+    out_of_reach: Vec<Problem>,
 }
 
 impl Buffers {
@@ -73,26 +96,33 @@ impl Buffers {
             home: home.to_owned(),
             records: disk::load_either(&home.join("list"))?.unwrap_or_default(),
             open: BTreeMap::new(),
+            out_of_reach: Vec::new(),
         })
     }
 
     /// Before a configuration's stores start.
     pub fn begin(&mut self, stores: &[Settings]) {
-        let buffers = stores.iter().flat_map(Settings::family).filter(|store| matches!(store.kind, Kind::Buffer(_)));
-        let (wanted, known) = (
-            BTreeSet::from_iter(buffers.map(|store| (store.name(), store.categories.to_vec()))),
-            BTreeSet::from_iter(self.records.values().map(|record| (record.name.clone(), record.categories.clone()))),
+        let wanted = BTreeSet::from_iter(stores.iter().flat_map(|top| {
+            let buffers = top.family().into_iter().filter(|store| matches!(store.kind, Kind::Buffer(_)));
+            buffers.map(|buffer| Identity::of(buffer, &top.categories))
+        }));
+        let known = BTreeSet::from_iter(self.records.values().map(|record| record.identity.clone()));
+        let pairs = succession::pairs(
+            known.difference(&wanted).collect(),
+            wanted.difference(&known).collect(),
+            &[
+                &|a, b| (&a.name, &a.categories) == (&b.name, &b.categories),
+                &|a, b| a.name == b.name,
+                &|a, b| (&a.place, &a.categories) == (&b.place, &b.categories),
+                // As when the address behind it is corrected.
+                &|a, b| !a.is_named && !b.is_named && a.categories == b.categories,
+            ],
         );
-        // One gone and one new is one renamed, as when the address behind it is corrected.
-        if let ([old], [new]) =
-            (&Vec::from_iter(known.difference(&wanted))[..], &Vec::from_iter(wanted.difference(&known))[..])
-            && old.1 == new.1
-        {
-            self.records
-                .values_mut()
-                .filter(|record| record.name == old.0)
-                .for_each(|record| record.name.clone_from(&new.0));
+        for (old, new) in pairs {
+            let records = self.records.values_mut().filter(|record| record.identity == *old);
+            records.for_each(|record| record.identity = new.clone());
         }
+        self.out_of_reach.clear();
         self.open.values_mut().for_each(|open| open.claimed = false);
     }
 
@@ -108,7 +138,7 @@ impl Buffers {
             let path = self.home.join(dir);
             let spool = Spool::open(&format!("store {name}"), &path, limits)?;
             let mut router = Router::open(&path.join("routes"), spool.clone(), dead.clone(), Metric::default())?;
-            router.adopt(&Routes(BTreeMap::from([(LEG.into(), Vec::new())])))?;
+            router.adopt(&Routes(BTreeMap::from([(LEG.into(), Vec::new())])), &Places::new())?;
             let (inlet, router) = (Arc::new(Mutex::new(Inlet::new(spool.clone()))), Arc::new(Mutex::new(router)));
             self.open.insert(dir.clone(), Open { spool, inlet, router, claimed: false });
         }
@@ -125,7 +155,7 @@ impl Buffers {
     ) -> Result<(Spool, Arc<Mutex<Inlet>>, Arc<Mutex<Router>>)> {
         let is_claimed = |dir: &OsString| self.open.get(dir).is_some_and(|open| open.claimed);
         let is_own = |(dir, old): &(&OsString, &Record)| {
-            (&old.name, old.bucket) == (&record.name, record.bucket) && Path::new(dir).is_relative() && !is_claimed(dir)
+            old.is_same_buffer(&record) && Path::new(dir).is_relative() && !is_claimed(dir)
         };
         let own = || {
             self.records
@@ -135,11 +165,12 @@ impl Buffers {
         };
         let dir = dir.map_or_else(own, Into::into);
         ensure!(!is_claimed(&dir), "two buffers have the directory {}; give each its own", dir.display());
-        self.records.insert(dir.clone(), record.clone());
         let open = self.load(&dir, &record.label(), limits, dead)?;
         open.spool.set_limits(limits);
         open.claimed = true;
-        Ok((open.spool.clone(), open.inlet.clone(), open.router.clone()))
+        let parts = (open.spool.clone(), open.inlet.clone(), open.router.clone());
+        self.records.insert(dir, record);
+        Ok(parts)
     }
 
     /// After they have started: passes on the backlog of each buffer that none of them is.
@@ -148,7 +179,15 @@ impl Buffers {
             self.save()?;
         }
         for (dir, record) in self.records.clone() {
-            let open = self.load(&dir, &record.name, UNLIMITED, &yard.dead)?;
+            let name = record.label();
+            if let Err(error) = self.load(&dir, &name, UNLIMITED, &yard.dead) {
+                let problem = Problem::new(format!("store {name}"));
+                problem
+                    .raise(format_args!("its earlier directory may hold a backlog; mend that and reload: {error:#}"));
+                self.out_of_reach.push(problem);
+                continue;
+            }
+            let open = &self.open[&dir];
             if open.claimed {
                 continue;
             }
@@ -163,10 +202,15 @@ impl Buffers {
                 }
                 continue;
             }
-            let heir = if record.can_be_rerouted() { yard.spool.clone() } else { yard.dead.clone() };
-            let (store, mailbox) = mailbox::open(&record.name);
-            tracing::info!("store {} is gone from the configuration; passing its backlog on", record.name);
-            yard.crew.spawn_until_stop(bequeath(mailbox, heir, record));
+            let moved = self.open.iter().find(|(dir, open)| open.claimed && self.records[*dir].is_same_buffer(&record));
+            let heir = match moved {
+                Some((_, moved)) => Heir::Itself(moved.spool.clone()),
+                None if record.can_be_rerouted() => Heir::Routes(yard.spool.clone()),
+                None => Heir::DeadLetters(yard.dead.clone()),
+            };
+            let (store, mailbox) = mailbox::open(&name);
+            tracing::info!("store {name} is gone from {}; passing its backlog on", self.home.join(&dir).display());
+            yard.crew.spawn_until_stop(bequeath(mailbox, heir, name));
             feed(&open.router, store, Codec::Lz4, yard);
         }
         Ok(())
@@ -175,7 +219,7 @@ impl Buffers {
     /// For a look at a stopped agent's buffers.
     pub fn load_all(&mut self, dead: &Spool) -> Result<()> {
         let records = self.records.clone();
-        records.iter().try_for_each(|(dir, record)| self.load(dir, &record.name, UNLIMITED, dead).map(drop))
+        records.iter().try_for_each(|(dir, record)| self.load(dir, &record.label(), UNLIMITED, dead).map(drop))
     }
 
     pub fn backlog(&self) -> Vec<Backlog> {
@@ -190,32 +234,5 @@ impl Buffers {
             open.router.lock().sync();
             open.spool.close();
         }
-    }
-}
-
-/// Frames come in order here, so one number in the heir's commit says how far they have come.
-async fn bequeath(mut mailbox: Mailbox, heir: Spool, record: Record) {
-    let _ = heir.flush().await;
-    while let Some(Delivery { parcel, done }) = mailbox.deliveries.recv().await {
-        let (key, mut entry) = (format!("buffer/{:x}", parcel.id.epoch), Entry::default());
-        heir.room().await;
-        if heir.cursor::<u64>(key.as_bytes()).is_none_or(|passed| passed < parcel.id.seq) {
-            parcel.diverted.add(parcel.frame.events());
-            entry = Entry {
-                frames: vec![parcel.frame.clone()],
-                cursors: vec![Cursor::set(key, &parcel.id.seq)],
-                urgent: false,
-            };
-            if !record.can_be_rerouted() {
-                let reason = format!("the store {} was removed before it had delivered its copy", record.name);
-                let batches = dead_letters::unpack_or_count(&parcel.frame).into_iter();
-                entry.frames = Frame::pack_dead(
-                    batches.map(|batch| dead_letters::label(batch, &Stage::Routing, &reason)).collect(),
-                );
-                metrics::DEAD.with(&[]).add(parcel.frame.events());
-            }
-        }
-        let synced = heir.append(entry);
-        tokio::spawn(async move { _ = (receipt(synced).await, done.send(())) });
     }
 }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 
+use super::format::Formatter;
+use super::layout::Layout;
 use super::ledger::{Change, Intent, Ledger, Step};
 use super::naming::{Key, Names};
 use super::output::Output;
@@ -19,6 +21,8 @@ use crate::{disk, observe};
 
 pub struct Executor {
     pub settings: Settings,
+    /// Configured, and not yet in `settings`.
+    pub new_layout: Option<Layout>,
     pub ledger: Ledger,
     pub names: Names,
     pub sorter: Sorter,
@@ -36,9 +40,24 @@ pub struct Job {
 }
 
 impl Executor {
-    pub fn new(settings: Settings, base: &Path, ledger: Ledger, staging: Option<Arc<Staging>>) -> Executor {
+    /// It begins in the layout of the files that the ledger has, which [`Executor::take_new_layout`] ends.
+    pub fn new(settings: Settings, base: &Path, mut ledger: Ledger, staging: Option<Arc<Staging>>) -> Executor {
+        let wanted = Layout::of(&settings);
+        let layout = ledger.layout().unwrap_or(wanted.clone());
+        ledger.set_layout(layout.clone());
+        let new_layout = (wanted != layout).then_some(wanted);
+        let settings = layout.applied_to(settings);
         let (names, sorter) = (Names::new(&settings, staging.is_some()), Sorter::new(&settings, base));
-        Executor { settings, ledger, names, sorter, staging }
+        Executor { settings, new_layout, ledger, names, sorter, staging }
+    }
+
+    /// No file may be unfinished.
+    pub fn take_new_layout(&mut self) {
+        let Some(layout) = self.new_layout.take() else { return };
+        self.ledger.set_layout(layout.clone());
+        self.settings = layout.applied_to(self.settings.clone());
+        self.names = Names::new(&self.settings, self.staging.is_some());
+        self.sorter.formatter = Formatter::new(&self.settings);
     }
 
     fn planner(&mut self) -> (Planner<'_>, &Ledger) {

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::layout::Layout;
 use super::naming::Key;
 use crate::delivery::{Mark, Seen};
 use crate::event::{Nanos, now};
@@ -87,6 +88,7 @@ pub enum Change {
     Finishing(Key, Current),
     Seen((u64, u64), Seen),
     Kept(Kept),
+    Layout(Layout),
 }
 
 #[derive(Default)]
@@ -104,6 +106,8 @@ pub struct Ledger {
     /// Oldest first.
     pub kept: VecDeque<Kept>,
     pub intent: Option<Intent>,
+    /// Of those files and that intent.
+    layout: Option<Layout>,
     seen: HashMap<(u64, u64), Seen>,
 }
 
@@ -137,6 +141,15 @@ impl Ledger {
         }
     }
 
+    pub fn layout(&self) -> Option<Layout> {
+        self.layout.clone()
+    }
+
+    /// It reaches the disk with the next record.
+    pub fn set_layout(&mut self, layout: Layout) {
+        (self.layout, self.log) = (Some(layout), None);
+    }
+
     pub fn has_written(&self, mark: &Mark) -> bool {
         self.seen.get(&(mark.epoch, mark.stream)).is_some_and(|seen| seen.covers(mark))
     }
@@ -166,6 +179,7 @@ impl Ledger {
             Change::Finishing(key, file) => self.finishing.push((key, file)),
             Change::Seen(stream, seen) => drop(self.seen.insert(stream, seen)),
             Change::Kept(kept) => self.kept.push_back(kept),
+            Change::Layout(layout) => self.layout = Some(layout),
         }
     }
 
@@ -214,7 +228,9 @@ impl Ledger {
         let seen = self.seen.iter().map(|(stream, seen)| Change::Seen(*stream, seen.clone()));
         let kept = self.kept.iter().cloned().map(Change::Kept);
         let intent = self.intent.clone().map_or(Change::Abandoned, Change::Intent);
-        let mut changes = files.chain(finishing).chain(seen).chain(kept).chain([intent]).peekable();
+        let layout = self.layout.clone().map(Change::Layout);
+        let mut changes =
+            layout.into_iter().chain(files).chain(finishing).chain(seen).chain(kept).chain([intent]).peekable();
         let staged = self.path.with_added_extension("new");
         let mut log = BufWriter::new(File::create(&staged)?);
         let mut count = 0;

@@ -10,6 +10,7 @@
 mod clock;
 mod executor;
 mod format;
+mod layout;
 mod ledger;
 mod naming;
 mod output;
@@ -39,12 +40,7 @@ impl Settings {
     pub fn prepare(&self, name: String, origin: &Origin, site: &Site) -> Result<Prepared> {
         self.check(site)?;
         let (settings, base, max_backoff) = (self.clone(), origin.dir(), site.max_backoff);
-        // Files in another form are not continued, so the form is part of whose they are.
-        let place = origin.resolve(self.path.text());
-        let identity = format!(
-            "{place:?} {:?} {:?} {:?} {:?}",
-            self.format, self.compression, self.in_progress_prefix, self.in_progress_suffix
-        );
+        let identity = format!("{:?}", origin.resolve(self.path.text()));
         Ok(Box::new(move |yard| {
             if let Some(store) = yard.shared.get(&identity) {
                 return Ok(store.clone());

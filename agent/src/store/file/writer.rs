@@ -40,7 +40,8 @@ pub struct Writer {
 impl Writer {
     pub async fn run(mut self) {
         let _closing = self.executor.staging.as_ref().map(|staging| staging.closed.clone().drop_guard());
-        if self.recover().await.is_some() && self.open_staging().await.is_some() {
+        if self.recover().await.is_some() && self.change_layout().await.is_some() && self.open_staging().await.is_some()
+        {
             self.mailbox.condition.up();
             self.serve().await;
             // A working name would otherwise stay for as long as the agent is stopped.
@@ -48,6 +49,14 @@ impl Writer {
                 self.finish_all().await;
             }
         }
+    }
+
+    async fn change_layout(&mut self) -> Option<()> {
+        if self.executor.new_layout.is_some() {
+            self.finish_all().await?;
+            self.executor.take_new_layout();
+        }
+        Some(())
     }
 
     /// What a crash left unfinished goes out first.

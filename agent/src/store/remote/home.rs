@@ -1,5 +1,6 @@
 //! Each store's directory of staged files, which outlives the store's configuration.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -7,6 +8,7 @@ use anyhow::{Context, Result};
 use crate::observe::Problem;
 use crate::process::sha256_hex;
 use crate::store::{Kind, Settings};
+use crate::succession;
 
 pub const HOME: &str = "uploads";
 
@@ -31,20 +33,16 @@ pub fn inherit(data_dir: &Path, stores: &[Settings]) -> Result<Vec<Problem>> {
     let below = |top: &Settings| Vec::from_iter(top.family().iter().filter_map(|it| dir_name(it, &top.categories)));
     let wanted = Vec::from_iter(stores.iter().flat_map(below));
     // A store that ran beside the old one has had the same events, or was not meant to.
-    let new = Vec::from_iter(wanted.iter().filter(|name| !home.join(name).exists()));
+    let new = Vec::from_iter(BTreeSet::from_iter(wanted.iter().filter(|name| !home.join(name).exists())));
     let names = children(&home)?.into_iter().filter_map(|dir| dir.file_name()?.to_str().map(String::from));
     let gone = Vec::from_iter(names.filter(|name| !wanted.contains(name)));
+    // By the place, or else by the categories.
+    let alike = |part| {
+        move |a: &&String, b: &&String| [0, part].iter().all(|at| a.split('-').nth(*at) == b.split('-').nth(*at))
+    };
+    let heirs = BTreeMap::from_iter(succession::pairs(gone.iter().collect(), new, &[&alike(2), &alike(1)]));
     for name in &gone {
-        let dir = home.join(name);
-        // By the place, or else by the categories, and only if there is no other pair to confuse.
-        let heir = [2, 1].into_iter().find_map(|part| {
-            let is_alike =
-                |other: &&String| [0, part].iter().all(|at| other.split('-').nth(*at) == name.split('-').nth(*at));
-            match (&Vec::from_iter(new.iter().copied().filter(is_alike))[..], gone.iter().filter(is_alike).count()) {
-                ([heir], 1) => Some(home.join(heir)),
-                _ => None,
-            }
-        });
+        let (dir, heir) = (home.join(name), heirs.get(name).map(|heir| home.join(heir)));
         let roots = Vec::from_iter(children(&dir)?.into_iter().filter(|root| !files_under(root).is_empty()));
         if heir.is_none() && !roots.is_empty() {
             let problem = Problem::new("uploads");
