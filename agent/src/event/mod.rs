@@ -190,7 +190,9 @@ impl<'a> Event<'a> {
     /// A quick way to know that two events differ only in their bodies. It may say no when they do.
     #[inline]
     pub fn is_labelled_like(&self, other: &Event) -> bool {
-        std::ptr::eq(self.shared, other.shared) && self.note == other.note
+        // With AVX-512, `memcmp` takes hundreds of cycles over an empty slice that points nowhere.
+        let same_note = || if self.note.is_empty() { other.note.is_empty() } else { self.note == other.note };
+        std::ptr::eq(self.shared, other.shared) && same_note()
     }
 
     pub fn timestamp(&self) -> Nanos {

@@ -1,6 +1,6 @@
 //! Protocol Buffers' wire format, read and written in place.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 use crate::event::packing::{put_bytes, take_array, take_varint};
 
@@ -13,7 +13,7 @@ pub enum Field<'a> {
 /// Shows each field of a message, with its number.
 pub fn each<'a>(mut message: &'a [u8], mut visit: impl FnMut(u64, Field<'a>) -> Result<()>) -> Result<()> {
     while !message.is_empty() {
-        let (number, field) = take(&mut message).context("it is not OTLP in Protocol Buffers")?;
+        let Some((number, field)) = take(&mut message) else { bail!("it is not OTLP in Protocol Buffers") };
         visit(number, field)?;
     }
     Ok(())
@@ -27,7 +27,7 @@ pub fn each_of<'a>(message: &'a [u8], wanted: u64, mut visit: impl FnMut(&'a [u8
     })
 }
 
-#[inline]
+#[inline(always)]
 fn take<'a>(input: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
     let key = take_varint(input)?;
     let field = match key & 7 {
