@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use anyhow::Result;
 use bytes::Bytes;
+use lz4::block::CompressionMode::FAST;
 use zstd::bulk::{Compressor, Decompressor};
 
 /// In the order of how much they compress. The numbers are part of the frame's format.
@@ -36,7 +37,7 @@ impl Codec {
             scratch.resize(scratch.len().max(bound), 0);
             let size = match self {
                 Codec::Plain => return out.extend_from_slice(payload),
-                Codec::Lz4 => lz4::block::compress_to_buffer(payload, None, false, scratch).ok(),
+                Codec::Lz4 => lz4::block::compress_to_buffer(payload, Some(FAST(4)), false, scratch).ok(),
                 Codec::Zstd => {
                     COMPRESSOR.with_borrow_mut(|zstd| zstd.compress_to_buffer(payload, &mut scratch[..]).ok())
                 }

@@ -51,12 +51,15 @@ pub struct Intake(Arc<Core>);
 
 impl Gate {
     fn new(processor: &Processor) -> Gate {
-        let Processor { shared, chains, rate_limit, deliverable, .. } = processor;
+        let Processor { shared, chains, rate_limit, deliverable, codec } = processor;
+        let interceptors = chains[0].lock().names.clone();
+        // Each frame on a link costs a grant and an acknowledgement. A plugin's deadline is for a whole read.
+        let read_size = if *codec != Codec::Plain && interceptors.is_empty() { 512 << 10 } else { 256 << 10 };
         Gate {
             shared: shared.clone(),
             deliverable: deliverable.clone(),
-            interceptors: chains[0].lock().names.clone(),
-            pacer: Pacer::new(*rate_limit),
+            interceptors,
+            pacer: Pacer::new(*rate_limit, read_size),
             offends: false,
         }
     }

@@ -6,9 +6,6 @@ use tokio::time::Instant;
 
 use crate::settings::{Size, text_setting};
 
-/// How much a source reads at once when nothing limits it.
-const READ_SIZE: usize = 256 << 10;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rate {
     Events(u64),
@@ -33,23 +30,25 @@ pub struct Pacer {
     pub not_before: Instant,
     /// Bytes an event, lately.
     event_size: u64,
+    /// How much is read at once when nothing limits it.
+    most: usize,
 }
 
 impl Pacer {
     const STEP: Duration = Duration::from_millis(100);
 
-    pub fn new(rate: Option<Rate>) -> Pacer {
-        Pacer { rate, not_before: Instant::now(), event_size: 16 }
+    pub fn new(rate: Option<Rate>, most: usize) -> Pacer {
+        Pacer { rate, not_before: Instant::now(), event_size: 16, most }
     }
 
     /// About a tenth of a second's worth, so that a limited source flows and does not burst.
     pub fn read_size(&self) -> usize {
         let bytes = match self.rate {
-            None => return READ_SIZE,
+            None => return self.most,
             Some(Rate::Events(events)) => events.saturating_mul(self.event_size),
             Some(Rate::Bytes(bytes)) => bytes,
         };
-        (bytes / 10).clamp(32, READ_SIZE as u64) as usize
+        (bytes / 10).clamp(32, self.most as u64) as usize
     }
 
     pub fn spend(&mut self, events: u64, bytes: u64) {
