@@ -64,6 +64,17 @@ def test_a_buffer_keeps_its_backlog_when_it_gets_a_name_and_then_a_directory(rig
     finish(rig, agent)
 
 
+def test_a_buffer_that_moves_under_load_keeps_its_order(rig):
+    far = rig.collector()
+    append(rig.input, numbered(0, 300_000))
+    agent = rig.agent(store=buffer(network(far)))
+    agent.start().wait_for_count("delivered", 300_000)
+    agent.stop()
+    append(rig.input, numbered(300_000, 310_000))
+    agent.configure(store=[buffer(network(far), dir="elsewhere")]).start()
+    far.start().expect(numbered(0, 310_000))
+
+
 def test_a_new_buffer_does_not_get_the_backlog_of_a_named_one_that_goes(rig):
     agent = with_backlog(rig, multi(file(), buffer(network(free_port()), name="backup")))
     agent.wait_for_count("delivered", 1000)
@@ -108,3 +119,29 @@ def test_a_file_is_finished_in_the_form_that_it_began_in(rig):
     first, as_json, plain, labelled, packed = (path.read_bytes() for path in agent.files())
     assert (first, json.loads(as_json)["body"], plain, labelled) == (LINES, "x", b"x\n", b"default\nx\n")
     assert gzip.decompress(packed) == b"x\n"
+
+
+@pytest.mark.parametrize("kind", ["multi", "failover"])
+def test_a_child_that_gives_up_a_category_still_gets_its_backlog(rig, kind):
+    far = rig.collector()
+
+    def stores(category):
+        children = [network(far, categories=category), {"type": "null", "categories": "*" if kind == "multi" else "x"}]
+        return [file(), {"type": kind, "stores": children}]
+
+    agent = with_backlog(rig, stores("default"))
+    agent.reload(store=stores("other"))
+    far.start().expect(LINES)
+    append(rig.input, "not for it\n")
+    agent.expect(LINES + b"not for it\n")
+    agent.wait_for_count("queued", 0)
+    assert far.status()["events"]["read"] == 1000
+
+
+def test_a_backlog_stays_with_its_store_when_two_swap_names(rig):
+    far = rig.collector()
+    agent = with_backlog(rig, [file(name="a"), network(far, name="b")])
+    agent.reload(store=[file(name="b"), network(far, name="a")])
+    far.start()
+    finish(rig, agent)
+    far.expect(LINES + b"end\n")

@@ -1,5 +1,6 @@
 """What one source does to another when the configuration changes, above all across included files."""
 
+import os
 import time
 
 import pytest
@@ -144,6 +145,7 @@ def test_excluding_a_file_does_not_repeat_its_rotations(rig, others):
 def test_a_wider_glob_reads_the_rotations_that_were_not_read(rig):
     agent = rig.agent()
     append(rig.dir / "in.log.2", "history\n")
+    os.utime(rig.dir / "in.log.2", (time.time() - 1000,) * 2)
     for text in ("first\n", "second\n"):
         if rig.input.exists():
             rig.input.rename(rig.dir / "in.log.1")

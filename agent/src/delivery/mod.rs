@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{oneshot, watch};
 
 pub use inlet::Inlet;
-pub use parcel::{Lease, Parcel};
+pub use parcel::{Children, Lease, Parcel};
 pub use seen::{Mark, Seen, WINDOW_FRAMES};
 
 pub trait Store: Send + Sync {

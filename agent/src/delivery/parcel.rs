@@ -1,5 +1,6 @@
 //! A frame on its way to a store.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,6 +11,9 @@ use super::Mark;
 use crate::event::{Frame, Nanos};
 use crate::observe::metrics::Metric;
 use crate::spool::{FrameId, Stored};
+
+/// The categories of the stores below a top-level one, by where each writes.
+pub type Children = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone)]
 pub struct Parcel {
@@ -23,6 +27,8 @@ pub struct Parcel {
     pub bucket: Option<u32>,
     /// A store adds the events that it confirms and has not stored: dead letters, and losses.
     pub diverted: Metric,
+    /// As they were when the frame was committed.
+    pub children: Arc<Children>,
     _lease: Option<Arc<Lease>>,
 }
 
@@ -36,12 +42,19 @@ impl Parcel {
             arrived: stored.committed,
             bucket: None,
             diverted,
+            children: Arc::default(),
             _lease: Some(lease),
         }
     }
 
     pub fn mark(&self) -> Mark {
         Mark { epoch: self.id.epoch, stream: self.stream, seq: self.id.seq, checksum: self.frame.checksum() }
+    }
+
+    /// Whether the child that writes to `place` takes a category: by its `categories`, or by those that it had.
+    pub fn is_for(&self, place: &str, categories: &[String], category: &[u8]) -> bool {
+        let admits = |categories: &[String]| crate::wildcard::admits(categories, category);
+        admits(categories) || self.children.get(place).is_some_and(|former| admits(former))
     }
 
     pub fn part(&self, frame: Frame) -> Parcel {
@@ -86,6 +99,7 @@ impl Parcel {
             arrived: 0,
             bucket: None,
             diverted: Metric::default(),
+            children: Arc::default(),
             _lease: None,
         }
     }

@@ -55,6 +55,11 @@ fn find(key: &str, dir: &Path) -> Result<Option<PathBuf>> {
 }
 
 fn compile(wasm: &[u8], key: &str, dir: &Path) -> Result<PathBuf> {
+    /// Smaller ones take a moment.
+    const SLOW: usize = 4 << 20;
+    if wasm.len() > SLOW {
+        tracing::info!("compiling a large plugin, which takes a while the first time");
+    }
     let staged = tempfile::NamedTempFile::new_in(dir).with_context(|| format!("cannot write in {}", dir.display()))?;
     // By this name it is still the running version after an upgrade has replaced the file.
     let mut compiler = Command::new("/proc/self/exe");

@@ -57,7 +57,7 @@ impl Lane {
     }
 
     async fn feed(&self, leg: &Leg, bookmark: &Bookmark, sent: mpsc::Sender<Sent>) {
-        let mut reader = self.spool.reader(bookmark.position());
+        let (mut reader, children) = (self.spool.reader(bookmark.position()), Arc::new(leg.children.clone()));
         *bookmark.hold.lock() = Some(reader.hold());
         let within = |position: Position| leg.until.is_none_or(|until| position < until);
         while within(reader.position())
@@ -73,14 +73,9 @@ impl Lane {
                 let lease = Lease::new(self.window.clone().acquire_many_owned(size).await.expect("never closed"));
                 let (events, weak) = (frame.events(), Arc::downgrade(&lease));
                 let floor = bookmark.position().seq;
-                let receipt = self.destination.store.send(Parcel::new(
-                    &stored,
-                    frame,
-                    leg.id,
-                    floor,
-                    self.diverted.clone(),
-                    lease,
-                ));
+                let mut next = Parcel::new(&stored, frame, leg.id, floor, self.diverted.clone(), lease);
+                next.children = children.clone();
+                let receipt = self.destination.store.send(next);
                 parcel = Some((receipt, events, weak));
             }
             slot.send(Sent { end: reader.position(), parcel });

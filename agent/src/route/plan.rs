@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Routes;
+use crate::delivery::Children;
 use crate::spool::Position;
 use crate::succession;
 
@@ -26,6 +27,7 @@ pub struct Leg {
     /// The stores that have their own leg over this stretch and have existed ever since: the
     /// name that each had then, and has now.
     siblings: Vec<(String, String)>,
+    pub children: Children,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,8 +58,8 @@ impl Leg {
     }
 }
 
-/// Where each store writes, by its name.
-pub type Places = BTreeMap<String, String>;
+/// Where each store writes, and what the stores below it take; by its name.
+pub type Places = BTreeMap<String, (String, Children)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -84,11 +86,13 @@ impl Plan {
         head: Position,
         reached: impl Fn(&Leg) -> Position,
     ) -> Plan {
-        let unchanged = *routes == self.routes && !self.legs.is_empty();
+        let names = self.names_now(routes, places);
+        let now_named = |store: &String| names.get(store).copied().cloned();
+        let children = |places: &Places, store: &String| places.get(store).map(|(_, children)| children.clone());
+        let is_same =
+            |store| names.get(store) == Some(&store) && children(&self.places, store) == children(places, store);
+        let unchanged = *routes == self.routes && routes.0.keys().all(is_same) && !self.legs.is_empty();
         let generation = self.generation + u64::from(!unchanged);
-        let renamed = self.renamed(routes, places);
-        let now_named =
-            |store: &String| routes.0.contains_key(store).then_some(store).or(renamed.get(store).copied()).cloned();
         let (mut legs, mut orphans) = (Vec::new(), Vec::new());
         for leg in &self.legs {
             let until = if unchanged { leg.until } else { leg.until.or(Some(head)) };
@@ -122,6 +126,7 @@ impl Plan {
             let from = if self.legs.is_empty() { Position::default() } else { head };
             legs.extend(takers(routes).map(|(store, condition)| Leg {
                 id: leg_id(generation, &store),
+                children: store.as_ref().and_then(|store| children(places, store)).unwrap_or_default(),
                 store,
                 from,
                 until: None,
@@ -132,17 +137,25 @@ impl Plan {
         Plan { routes: routes.clone(), places: places.clone(), generation, legs }
     }
 
-    /// The new name of each store that writes where it did, or else has the categories that it had, as
-    /// when an address is corrected. It carries on the same stream, so a collector still knows its repeats.
-    fn renamed<'a>(&'a self, routes: &'a Routes, places: &'a Places) -> BTreeMap<&'a String, &'a String> {
-        let only_in = |these: &'a Routes, places: &'a Places, not: &Routes| {
-            let stores = these.0.iter().filter(|(name, _)| !not.0.contains_key(*name));
-            Vec::from_iter(stores.map(|(name, categories)| (name, places.get(name), categories)))
+    /// What each store that is still there is called now. One that is renamed, or whose address is
+    /// corrected, carries on the same stream, so a collector still knows its repeats.
+    fn names_now<'a>(&'a self, routes: &'a Routes, places: &'a Places) -> BTreeMap<&'a String, &'a String> {
+        let stores = |routes: &'a Routes, places: &'a Places| {
+            let place = |name| places.get(name).map(|(place, _)| place);
+            Vec::from_iter(routes.0.iter().map(|(name, categories)| (name, place(name), categories)))
         };
-        let (gone, new) = (only_in(&self.routes, &self.places, routes), only_in(routes, places, &self.routes));
-        let pairs =
-            succession::pairs(gone, new, &[&|a, b| (a.1, a.2) == (b.1, b.2), &|a, b| a.1 == b.1, &|a, b| a.2 == b.2]);
-        pairs.into_iter().map(|(gone, new)| (gone.0, new.0)).collect()
+        let pairs = succession::pairs(
+            stores(&self.routes, &self.places),
+            stores(routes, places),
+            &[
+                &|a, b| (a.0, a.1) == (b.0, b.1),
+                &|a, b| (a.1, a.2) == (b.1, b.2),
+                &|a, b| a.0 == b.0,
+                &|a, b| a.1 == b.1,
+                &|a, b| a.2 == b.2,
+            ],
+        );
+        pairs.into_iter().map(|(old, new)| (old.0, new.0)).collect()
     }
 }
 
@@ -174,7 +187,8 @@ mod tests {
 
     /// A store's place is its name up to a space.
     fn changed(plan: &Plan, stores: &[(&str, &[&str])], head: Position, reached: fn(&Leg) -> Position) -> Plan {
-        let places = stores.iter().map(|(name, _)| (name.to_string(), name.split(' ').take(1).collect()));
+        let places =
+            stores.iter().map(|(name, _)| (name.to_string(), (name.split(' ').take(1).collect(), Children::new())));
         plan.changed_to(&routes(stores), &places.collect(), head, reached)
     }
 

@@ -73,11 +73,10 @@ impl Saved {
         }
     }
 
-    /// Of one with `matches` it is not known which units it reads, so its category has to tell.
     fn overlaps(&self, other: &Saved) -> bool {
         let takes_some_of = |one: &Saved, other: &Saved| match (one.units.is_empty(), one.matches.is_empty()) {
             (true, true) => true,
-            (true, false) => one.category == other.category || one.matches == other.matches,
+            (true, false) => one.matches.iter().any(|term| term != "+" && other.matches.contains(term)),
             (false, _) => other.units.iter().any(|unit| wildcard::admits(&one.units, unit.as_bytes())),
         };
         self.dir == other.dir && (takes_some_of(self, other) || takes_some_of(other, self))

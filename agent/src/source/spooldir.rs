@@ -201,13 +201,16 @@ impl Reader {
     fn forget_absent(&mut self, files: &[Listed], left_out: &foldhash::HashSet<u64>) {
         let present = HashMap::<_, _>::from_iter(files.iter().map(|file| (file.path.as_os_str(), file)));
         let inodes = foldhash::HashSet::from_iter(files.iter().map(|file| file.inode));
+        let is_in_place = |file: &Progress| {
+            let found = Path::new(&file.path).metadata();
+            found.is_ok_and(|found| Inode::from(&found) == file.inode || Stamp::from(&found).modified == file.modified)
+        };
         let mut cursors = Vec::new();
         for (_, file) in Vec::from_iter(self.known.extract_if(|inode, _| !inodes.contains(inode))) {
             // A remount changes inodes, and keeps names and times.
             match present.get(file.path.as_os_str()).filter(|listed| listed.stamp.modified == file.modified) {
                 Some(listed) => drop(self.known.insert(listed.inode, Progress { inode: listed.inode, ..file })),
-                None if left_out.contains(&file.inode.number)
-                    || Path::new(&file.path).metadata().is_ok_and(|found| Inode::from(&found) == file.inode) => {}
+                None if left_out.contains(&file.inode.number) || is_in_place(&file) => {}
                 None => cursors.push(Cursor::forget(self.key(&file))),
             }
         }

@@ -14,12 +14,12 @@ use tokio::time::Instant;
 
 use super::mailbox::Delivery;
 use super::{Prepared, Site, compose};
+use crate::dead_letters;
 use crate::delivery::{Health, Parcel, Receipt, Store};
 use crate::event::Codec;
 use crate::route::Categories;
 use crate::settings::Period;
 use crate::task::Crew;
-use crate::{dead_letters, wildcard};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -38,7 +38,7 @@ impl Settings {
         );
         let site = Site { max_backoff: self.max_backoff.map_or(site.max_backoff, |period| period.0), ..site.clone() };
         let children = self.stores.iter().map(|store| store.prepare(&site)).collect::<anyhow::Result<_>>()?;
-        let categories = Vec::from_iter(self.stores.iter().map(|store| store.categories.to_vec()));
+        let categories = Vec::from_iter(self.stores.iter().map(|store| (store.place(), store.categories.to_vec())));
         let salt = self.stores.iter().flat_map(super::Settings::family).count() as u64;
         Ok(Box::new(move |yard| {
             let children = categories.into_iter().zip(super::start_children(children, yard)?);
@@ -61,7 +61,8 @@ pub enum Policy {
 type Choices = u64;
 
 struct Group {
-    categories: Vec<Categories>,
+    /// Each child's, after its place.
+    categories: Vec<(String, Categories)>,
     codec: Codec,
     dead_end: Arc<dyn Store>,
     arrivals: mpsc::UnboundedSender<(Choices, Delivery)>,
@@ -71,7 +72,7 @@ struct Group {
 fn start(
     policy: Policy,
     salt: u64,
-    children: Vec<(Categories, Arc<dyn Store>)>,
+    children: Vec<((String, Categories), Arc<dyn Store>)>,
     codec: Codec,
     dead_end: Arc<dyn Store>,
     crew: &Crew,
@@ -87,8 +88,9 @@ fn start(
 }
 
 impl Group {
-    fn choices(&self, category: &[u8]) -> Choices {
-        let takers = self.categories.iter().enumerate().filter(|(_, list)| wildcard::admits(list, category));
+    fn choices(&self, parcel: &Parcel, category: &[u8]) -> Choices {
+        let takers =
+            self.categories.iter().enumerate().filter(|(_, (place, list))| parcel.is_for(place, list, category));
         takers.map(|(index, _)| 1 << index).sum()
     }
 
@@ -104,7 +106,7 @@ impl Group {
 
 impl Store for Group {
     fn send(&self, parcel: Parcel) -> Receipt {
-        let parts = parcel.frame.partition_by_category(self.codec, |category| Some(self.choices(category)));
+        let parts = parcel.frame.partition_by_category(self.codec, |category| Some(self.choices(&parcel, category)));
         let parts = parts.unwrap_or_else(|error| dead_letters::count_malformed(&parcel.frame, error));
         // The parts differ in content, which is enough to tell them apart within one stream.
         let parts = parts.into_iter().map(|(choices, frame)| self.dispatch(choices, parcel.part(frame)));
@@ -230,7 +232,10 @@ mod tests {
     fn group(policy: Policy) -> (Arc<dyn Store>, [Mailbox; 2]) {
         let dead = Arc::new(super::super::console::Null {});
         let ((a, first), (b, second)) = (mailbox::open("a"), mailbox::open("b"));
-        (start(policy, 0, vec![(vec![], a), (vec![], b)], Codec::Plain, dead, &Crew::new()), [first, second])
+        (
+            start(policy, 0, vec![(Default::default(), a), (Default::default(), b)], Codec::Plain, dead, &Crew::new()),
+            [first, second],
+        )
     }
 
     async fn arrived(mailbox: &mut Mailbox) -> Vec<Delivery> {

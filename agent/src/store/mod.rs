@@ -28,7 +28,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use crate::delivery::Store;
+use crate::delivery::{Children, Store};
 use crate::event::Codec;
 use crate::route::Places;
 use crate::settings::{List, Origin};
@@ -185,6 +185,16 @@ impl Settings {
         std::iter::once(self).chain(self.children().iter().flat_map(Settings::family)).collect()
     }
 
+    /// Of those that no other with the same place contradicts.
+    fn categories_below(&self) -> Children {
+        let mut lists = HashMap::<_, Vec<_>>::new();
+        for store in self.children().iter().flat_map(Settings::family) {
+            lists.entry(store.place()).or_default().push(store.categories.to_vec());
+        }
+        let agreed = lists.into_iter().filter(|(_, lists)| lists.iter().all(|list| *list == lists[0]));
+        agreed.map(|(place, mut lists)| (place, lists.remove(0))).collect()
+    }
+
     fn leaves(&self) -> impl Iterator<Item = &Settings> {
         self.family().into_iter().filter(|store| store.children().is_empty())
     }
@@ -266,7 +276,10 @@ pub fn distinct_names(stores: &[Settings]) -> Vec<String> {
 }
 
 pub fn places(stores: &[Settings]) -> Places {
-    distinct_names(stores).into_iter().zip(stores.iter().map(Settings::place)).collect()
+    distinct_names(stores)
+        .into_iter()
+        .zip(stores.iter().map(|store| (store.place(), store.categories_below())))
+        .collect()
 }
 
 /// Refuses two different stores that only their order would tell apart, since each has a backlog of its own.

@@ -11,7 +11,7 @@ use super::{Prepared, Site, compose};
 use crate::delivery::{Health, Parcel, Receipt, Store};
 use crate::event::Codec;
 use crate::route::Categories;
-use crate::{dead_letters, observe, wildcard};
+use crate::{dead_letters, observe};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,14 +35,9 @@ struct Child {
     /// Set if a sibling writes to the same place, which must not take the copy for a repeat. The others
     /// keep the parcel's stream, so that they know their repeats after any change to the `multi`.
     branch: Option<String>,
+    place: String,
     categories: Categories,
     store: Arc<dyn Store>,
-}
-
-impl Child {
-    fn takes(&self, category: &[u8]) -> bool {
-        wildcard::admits(&self.categories, category)
-    }
 }
 
 struct Multi {
@@ -64,15 +59,19 @@ impl Settings {
             super::distinct_names(&self.stores).into_iter().zip(&places).map(|(name, own)| shares(own).then_some(name));
         let below = Site { copied: true, ..site.clone() };
         let prepared = self.stores.iter().map(|store| store.prepare(&below)).collect::<anyhow::Result<_>>()?;
-        let categories = self.stores.iter().map(|store| store.categories.to_vec());
+        let categories = self.stores.iter().map(|store| (store.place(), store.categories.to_vec()));
         let labels = Vec::from_iter(branches.zip(categories));
         Ok(Box::new(move |yard| {
             let stores = super::start_children(prepared, yard)?;
             let needed = if success == Success::All { stores.len() } else { 1 };
             let healths = stores.iter().map(|store| store.health()).collect();
             let health = compose::combined_health(healths, &yard.crew, move |up| up >= needed);
-            let children =
-                labels.into_iter().zip(stores).map(|((branch, categories), store)| Child { branch, categories, store });
+            let children = labels.into_iter().zip(stores).map(|((branch, (place, categories)), store)| Child {
+                branch,
+                place,
+                categories,
+                store,
+            });
             Ok(Arc::new(Multi {
                 children: children.collect(),
                 success,
@@ -139,7 +138,8 @@ fn any(copies: Vec<(Health, Receipt)>, events: u64) -> Receipt {
 impl Store for Multi {
     fn send(&self, parcel: Parcel) -> Receipt {
         let takers = |category: &[u8]| {
-            Some(Vec::from_iter((0..self.children.len()).filter(|index| self.children[*index].takes(category))))
+            let takes = |child: &Child| parcel.is_for(&child.place, &child.categories, category);
+            Some(Vec::from_iter((0..self.children.len()).filter(|index| takes(&self.children[*index]))))
         };
         let parts = match self.children.iter().all(|child| child.categories.is_empty()) {
             true => Ok(vec![(Vec::from_iter(0..self.children.len()), parcel.frame.clone())]),

@@ -8,17 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::mailbox::{self, Delivery, Mailbox};
 use super::{Prepared, Site};
-use crate::delivery::{Health, Inlet, Parcel, Receipt, Store, receipt};
+use crate::delivery::{Health, Parcel, Receipt, Store, receipt};
 use crate::settings::Size;
-use crate::spool::{Limits, Spool, WhenFull};
+use crate::spool::{Limits, WhenFull};
 pub use registry::Buffers;
-use registry::{Identity, Record};
+use registry::{Identity, Open, Record};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,23 +49,24 @@ impl Settings {
         let record = Record { identity: Identity::of(outer, &site.categories), bucket, copied: site.copied };
         Ok(Box::new(move |yard| {
             let buffers = yard.buffers.clone();
-            let (spool, inlet, router) = buffers.lock().claim(record.clone(), dir, limits, &yard.dead)?;
-            let feeding_epoch = std::mem::replace(&mut yard.epoch, spool.epoch());
+            let open = buffers.lock().claim(record.clone(), dir, limits, &yard.dead)?;
+            let feeding_epoch = std::mem::replace(&mut yard.epoch, open.spool.epoch());
             let child: Arc<dyn Store> = Arc::new(Numbered(bucket, child(yard)?));
             yard.epoch = feeding_epoch;
-            registry::feed(&router, child, codec, yard);
+            registry::feed(&open.router, child, codec, yard);
             let (store, mailbox) = mailbox::open(&record.label());
-            yard.crew.spawn_until_stop(fill(mailbox, spool, inlet));
+            yard.crew.spawn_until_stop(fill(mailbox, open));
             Ok(store)
         }))
     }
 }
 
-async fn fill(mut mailbox: Mailbox, spool: Spool, inlet: Arc<Mutex<Inlet>>) {
+async fn fill(mut mailbox: Mailbox, Open { spool, inlet, moving_in, .. }: Open) {
+    let room = || async { (drop(moving_in.write().await), spool.room().await) };
     while let Some(Delivery { parcel, done }) = mailbox.deliveries.recv().await {
-        if tokio::time::timeout(Duration::from_secs(2), spool.room()).await.is_err() {
+        if tokio::time::timeout(Duration::from_secs(2), room()).await.is_err() {
             mailbox.condition.down("it is full, because the store behind it takes nothing");
-            spool.room().await;
+            room().await;
             mailbox.condition.up();
         }
         let (mut inlet, mark) = (inlet.lock(), parcel.mark());

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::RwLock;
 
 use super::bequest::{Heir, bequeath};
 use crate::delivery::{Inlet, Store};
@@ -74,10 +76,13 @@ impl Record {
     }
 }
 
-struct Open {
-    spool: Spool,
-    inlet: Arc<Mutex<Inlet>>,
-    router: Arc<Mutex<Router>>,
+#[derive(Clone)]
+pub struct Open {
+    pub spool: Spool,
+    pub inlet: Arc<Mutex<Inlet>>,
+    pub router: Arc<Mutex<Router>>,
+    /// Read for as long as a backlog moves in from an earlier `dir`, which newer events wait for.
+    pub moving_in: Arc<RwLock<()>>,
     claimed: bool,
 }
 
@@ -140,19 +145,12 @@ impl Buffers {
             let mut router = Router::open(&path.join("routes"), spool.clone(), dead.clone(), Metric::default())?;
             router.adopt(&Routes(BTreeMap::from([(LEG.into(), Vec::new())])), &Places::new())?;
             let (inlet, router) = (Arc::new(Mutex::new(Inlet::new(spool.clone()))), Arc::new(Mutex::new(router)));
-            self.open.insert(dir.clone(), Open { spool, inlet, router, claimed: false });
+            self.open.insert(dir.clone(), Open { spool, inlet, router, moving_in: Arc::default(), claimed: false });
         }
         Ok(self.open.get_mut(dir).expect("just opened"))
     }
 
-    #[expect(clippy::type_complexity)]
-    pub(super) fn claim(
-        &mut self,
-        record: Record,
-        dir: Option<PathBuf>,
-        limits: Limits,
-        dead: &Spool,
-    ) -> Result<(Spool, Arc<Mutex<Inlet>>, Arc<Mutex<Router>>)> {
+    pub(super) fn claim(&mut self, record: Record, dir: Option<PathBuf>, limits: Limits, dead: &Spool) -> Result<Open> {
         let is_claimed = |dir: &OsString| self.open.get(dir).is_some_and(|open| open.claimed);
         let is_own = |(dir, old): &(&OsString, &Record)| {
             old.is_same_buffer(&record) && Path::new(dir).is_relative() && !is_claimed(dir)
@@ -168,9 +166,9 @@ impl Buffers {
         let open = self.load(&dir, &record.label(), limits, dead)?;
         open.spool.set_limits(limits);
         open.claimed = true;
-        let parts = (open.spool.clone(), open.inlet.clone(), open.router.clone());
+        let open = open.clone();
         self.records.insert(dir, record);
-        Ok(parts)
+        Ok(open)
     }
 
     /// After they have started: passes on the backlog of each buffer that none of them is.
@@ -204,7 +202,16 @@ impl Buffers {
             }
             let moved = self.open.iter().find(|(dir, open)| open.claimed && self.records[*dir].is_same_buffer(&record));
             let heir = match moved {
-                Some((_, moved)) => Heir::Itself(moved.spool.clone()),
+                Some((_, moved)) => {
+                    let (moving, old) = (moved.moving_in.clone().try_read_owned(), open.router.clone());
+                    yard.crew.spawn_until_stop(async move {
+                        while old.lock().undelivered() > 0 {
+                            tokio::time::sleep(Duration::from_millis(100)).await;
+                        }
+                        drop(moving);
+                    });
+                    Heir::Itself(moved.spool.clone())
+                }
                 None if record.can_be_rerouted() => Heir::Routes(yard.spool.clone()),
                 None => Heir::DeadLetters(yard.dead.clone()),
             };
