@@ -33,7 +33,15 @@ pub struct Parcel {
 }
 
 impl Parcel {
-    pub fn new(stored: &Stored, frame: Frame, stream: u64, floor: u64, diverted: Metric, lease: Arc<Lease>) -> Parcel {
+    pub fn new(
+        stored: &Stored,
+        frame: Frame,
+        stream: u64,
+        floor: u64,
+        diverted: Metric,
+        children: Arc<Children>,
+        lease: Arc<Lease>,
+    ) -> Parcel {
         Parcel {
             frame,
             id: stored.id(),
@@ -42,7 +50,7 @@ impl Parcel {
             arrived: stored.committed,
             bucket: None,
             diverted,
-            children: Arc::default(),
+            children,
             _lease: Some(lease),
         }
     }

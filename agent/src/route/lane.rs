@@ -73,8 +73,7 @@ impl Lane {
                 let lease = Lease::new(self.window.clone().acquire_many_owned(size).await.expect("never closed"));
                 let (events, weak) = (frame.events(), Arc::downgrade(&lease));
                 let floor = bookmark.position().seq;
-                let mut next = Parcel::new(&stored, frame, leg.id, floor, self.diverted.clone(), lease);
-                next.children = children.clone();
+                let next = Parcel::new(&stored, frame, leg.id, floor, self.diverted.clone(), children.clone(), lease);
                 let receipt = self.destination.store.send(next);
                 parcel = Some((receipt, events, weak));
             }

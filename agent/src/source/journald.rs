@@ -122,13 +122,12 @@ impl Settings {
             let (name, spool) = (post.intake.name(), post.intake.spool());
             let key = format!("{PREFIX}{name}");
             let mut saved = Saved::new(&settings, post.intake.shared().category);
-            let orphan = |key: &Bytes| !post.sources.globs.keys().any(|name| key[PREFIX.len()..] == *name.as_bytes());
             let mut cursors = Vec::new();
             // Its units and its category are in its default name, and a change of them must not start the journal over.
             if let Some(own) = spool.cursor::<Saved>(key.as_bytes()) {
                 saved.place = own.place;
             } else if let Some((old, donor)) = (spool.cursors::<Saved>(PREFIX.as_bytes()).into_iter())
-                .filter(|(key, other)| orphan(key) && saved.overlaps(other))
+                .filter(|(key, other)| post.sources.lacks(&key[PREFIX.len()..]) && saved.overlaps(other))
                 .max_by_key(|(_, other)| (saved.likeness(other), other.time))
             {
                 saved.place = donor.place;

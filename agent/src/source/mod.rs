@@ -141,6 +141,11 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// Whether no source has this name, as it stands in a cursor's key.
+    fn lacks(&self, name: &[u8]) -> bool {
+        !self.globs.keys().any(|other| other.as_bytes() == name)
+    }
+
     fn followers(&self, path: &std::path::Path) -> Vec<&str> {
         let followers = self.globs.iter().filter(|(_, globs)| globs.as_ref().is_some_and(|globs| globs.covers(path)));
         followers.map(|(name, _)| name.as_str()).collect()

@@ -75,9 +75,8 @@ impl Past {
             let before = watches.get(&key(name)).filter(|watch| !watch.is_away).map(|watch| &watch.patterns);
             (before != Some(&globs.as_ref()?.patterns)).then_some(name.as_str())
         }));
-        let is_gone = |key: &Bytes| !sources.globs.keys().any(|name| key[PREFIX.len()..] == *name.as_bytes());
         let mut updates = Vec::new();
-        for (key, watch) in watches.iter_mut().filter(|(key, _)| is_gone(key)) {
+        for (key, watch) in watches.iter_mut().filter(|(key, _)| sources.lacks(&key[PREFIX.len()..])) {
             if now() - watch.until > REMEMBERED && watch.is_away && !sources.has_gaps {
                 updates.push(Cursor::forget(key.clone()));
             } else if !std::mem::replace(&mut watch.is_away, true) {
